@@ -1,0 +1,73 @@
+"""What a plan needs from a kind of device."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import TypeAlias
+
+import torch
+
+from flashpool.errors import PoolError
+from flashpool.kernels.base import Kernel
+from flashpool.kernels.jobs import Job
+
+ALIGNMENT = 16  # bytes; fresh tensors have at least this
+DEVICE_TYPES = ("cpu", "cuda")
+
+# Runs a kernel on the addresses of its source, target, saved and input operands.
+Launch: TypeAlias = Callable[[int, int, int, int], object]
+
+
+class Backend(ABC):
+    device: torch.device
+    needs_dense_rows: bool  # whether a source's fastest axis must have stride 1
+
+    @abstractmethod
+    def allocate(
+        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+    ) -> torch.Tensor: ...
+
+    @abstractmethod
+    def prepare(self, kernel: Kernel) -> Launch:
+        """Compiles the kernel, unless one that differs only in run-time integers has been."""
+
+    @abstractmethod
+    def slide_sizes(self, along_rows: bool) -> range:
+        """The window sizes for which `slide` is the best kernel."""
+
+    @abstractmethod
+    def most_taps(self, outputs: int, along_rows: bool) -> int | None:
+        """Where so few windows would leave the device idle: the taps to split them into."""
+
+    # Each of these chooses a kernel's settings. The source's address is a multiple of `alignment`.
+
+    @abstractmethod
+    def tile(self, job: Job, alignment: int) -> Kernel: ...
+
+    @abstractmethod
+    def reduce(self, job: Job, alignment: int) -> Kernel: ...
+
+    @abstractmethod
+    def spread(self, job: Job, alignment: int) -> Kernel: ...
+
+    @abstractmethod
+    def slide(self, job: Job, alignment: int) -> Kernel: ...
+
+    @abstractmethod
+    def row_width(self, length: int, dtype: torch.dtype) -> int:
+        """Elements per access along dense rows of this length."""
+
+
+@cache
+def backend_for(device: torch.device) -> Backend:
+    if device.type == "cpu":
+        from flashpool.cpu.backend import CpuBackend
+
+        return CpuBackend()
+    if device.type == "cuda":
+        from flashpool.gpu.backend import GpuBackend
+
+        return GpuBackend(device)
+    raise PoolError(f"device must be a CPU or a CUDA device, got {device}")

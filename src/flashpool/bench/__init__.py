@@ -1,0 +1,1 @@
+"""`flashpool bench`: real models' calls, checked and timed beside torch and the floor."""

@@ -1,0 +1,1 @@
+"""The CPU back end: kernels compiled through llvmlite, run on torch's threads."""

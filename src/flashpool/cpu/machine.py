@@ -1,0 +1,145 @@
+"""Records a kernel as an LLVM function `void(begin, end, arguments)` over a range of work items."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from llvmlite import ir
+
+from flashpool.cpu.host import Host
+from flashpool.cpu.instructions import I32, I64, POINTER, Instructions, type_of
+from flashpool.cpu.masked import MaskedMemory
+from flashpool.kernels.base import OPERANDS
+from flashpool.trace import Machine, Number, Pointer, Value, Variable, minimum, unravel, within
+
+CACHE_LINE = 64
+
+
+class LlvmMachine(Machine):
+    """`arguments` points to the operands' addresses and then the parameters, 64 bits each."""
+
+    index = torch.int64
+
+    def __init__(self, host: Host, wide: bool) -> None:
+        super().__init__(wide)
+        self.module = ir.Module()
+        self.module.triple = host.triple
+        signature = ir.FunctionType(ir.VoidType(), [I64, I64, POINTER])
+        self._function = ir.Function(self.module, signature, "kernel")
+        self._function.attributes.add("nounwind")
+        self._entry = ir.IRBuilder(self._function.append_basic_block())
+        self._builder = ir.IRBuilder(self._function.append_basic_block())
+        self._instructions = Instructions(self._builder, host)
+        self._memory = MaskedMemory(self._instructions)
+        self._operands = {name: self._argument(i, POINTER) for i, name in enumerate(OPERANDS)}
+
+    def finish(self) -> str:
+        self._entry.branch(self._function.blocks[1])
+        self._builder.ret_void()
+        return str(self.module)
+
+    def emit(self, op: str, dtype: torch.dtype, width: int, *operands: Any) -> ir.Value:
+        if op == "pointer":
+            return self._operands[operands[0]]
+        return self._instructions.emit(op, dtype, width, *operands)
+
+    def emit_parameter(self, number: int) -> ir.Value:
+        return self._argument(len(OPERANDS) + number, I64)
+
+    def pointer(self, name: str, dtype: torch.dtype) -> Pointer:
+        return Pointer(self.node("pointer", dtype, 1, name))
+
+    def scratch(self, dtype: torch.dtype, count: int) -> Pointer:
+        """Memory on this thread's stack."""
+        return Pointer(Value(self, self._allocate(type_of(dtype), count), dtype))
+
+    def grid(self, extents: Sequence[Number]) -> Iterator[list[Number]]:
+        begin, end = (Value(self, bound, self.index) for bound in self._function.args[:2])
+        row = extents[-1]
+        for number in self.range(begin // row, (end - 1) // row + 1):
+            outer = unravel(number, extents[:-1]) if extents[:-1] else []
+            first = number * row
+            for column in self.range(begin - minimum(begin, first), minimum(end - first, row)):
+                yield [*outer, column]
+
+    def range(self, start: Number, stop: Number, step: Number = 1) -> Iterator[Value]:
+        builder, counter = self._builder, Variable((self.lift(start, self.index),))
+        test, body, after = (self._function.append_basic_block() for _ in range(3))
+        builder.branch(test)
+        builder.position_at_end(test)
+        with self.scope():
+            (trip,) = counter.get()
+            builder.cbranch((trip < stop).ref, body, after)
+            builder.position_at_end(body)
+            yield trip
+            counter.set((trip + step,))
+        builder.branch(test)
+        builder.position_at_end(after)
+
+    def upto(self, count: Number, most: Number) -> Iterator[tuple[Number, Number]]:
+        for trip in self.range(0, count):
+            yield trip, True
+
+    def inside(self, first: Number, width: int, extent: Number) -> Number:
+        return within(self.ramp(first, width), extent)
+
+    def halves(self, value: Value) -> tuple[Value, Value]:
+        half = value.width // 2
+        low, high = (self.node("slice", value.dtype, half, value, first) for first in (0, half))
+        return low, high
+
+    def load(self, address: Value, mask: Number, other: Value) -> Value:
+        if mask is True:
+            loaded = self._builder.load(address.ref, typ=other.ref.type, align=1)
+        else:
+            loaded = self._memory.load(address.ref, mask.broadcast(other.width).ref, other)
+        return Value(self, loaded, other.dtype, other.width)
+
+    def store(self, address: Value, value: Value, mask: Number) -> None:
+        if mask is True:
+            self._builder.store(value.ref, address.ref, align=1)
+        else:
+            self._memory.store(address.ref, mask.broadcast(value.width).ref, value)
+
+    def prefetch(self, pointer: Pointer) -> None:
+        for_reading, keep, data = I32(0), I32(3), I32(1)
+        arguments = pointer.address.ref, for_reading, keep, data
+        self._instructions.intrinsic("prefetch", ir.VoidType(), *arguments)
+
+    def gather(self, base: Pointer, offsets: Value, mask: Value) -> Value:
+        other = self.constant(0, base.address.dtype, offsets.width)
+        arguments = self._addresses(base, offsets), mask.ref, other.ref
+        loaded = self._memory.intrinsic("gather", other.ref.type, 1, *arguments)
+        return Value(self, loaded, other.dtype, other.width)
+
+    def scatter(self, base: Pointer, offsets: Value, value: Value, mask: Value) -> None:
+        arguments = value.ref, self._addresses(base, offsets), mask.ref
+        self._memory.intrinsic("scatter", ir.VoidType(), 2, *arguments)
+
+    def declare(self, initial: Value) -> Value:
+        cell = Value(self, self._allocate(initial.ref.type), initial.dtype, initial.width)
+        self.write(cell, initial)
+        return cell
+
+    def read(self, cell: Value) -> Value:
+        loaded = self._builder.load(cell.ref, typ=type_of(cell.dtype, cell.width), align=1)
+        return Value(self, loaded, cell.dtype, cell.width)
+
+    def write(self, cell: Value, value: Value) -> None:
+        self.store(cell, value, True)
+
+    def _addresses(self, base: Pointer, offsets: Value) -> ir.Value:
+        addresses = self._instructions.emit("offset", base.address.dtype, 1, base.address, offsets)
+        addresses.type = ir.VectorType(POINTER, offsets.width)  # llvmlite assumes a scalar
+        return addresses
+
+    def _argument(self, number: int, kind: ir.Type) -> ir.Value:
+        address = self._entry.gep(self._function.args[2], [I64(number)], source_etype=I64)
+        return self._entry.load(address, typ=kind)
+
+    def _allocate(self, kind: ir.Type, count: int | None = None) -> ir.Value:
+        memory = self._entry.alloca(kind, count)
+        memory.align, memory.type = CACHE_LINE, POINTER
+        return memory

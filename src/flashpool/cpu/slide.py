@@ -1,0 +1,125 @@
+"""Slide: a long window at stride 1 along one axis, at a cost that barely grows with its size."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import reduce
+
+from flashpool.cpu.machine import LlvmMachine
+from flashpool.kernels.jobs import Access, Job, JobKernel
+from flashpool.trace import (
+    Machine,
+    Number,
+    State,
+    Variable,
+    ceil_div,
+    dot,
+    every,
+    minimum,
+    within,
+)
+
+RADIX = 4
+
+
+class Buffer:
+    """States in a thread's scratch memory."""
+
+    def __init__(self, machine: Machine, like: State, count: int) -> None:
+        assert isinstance(machine, LlvmMachine)
+        self.width = like[0].width
+        self.fields = [machine.scratch(value.dtype, count) for value in like]
+
+    def __getitem__(self, at: Number) -> State:
+        return tuple((field + at).load(self.width) for field in self.fields)
+
+    def __setitem__(self, at: Number, state: State) -> None:
+        for field, value in zip(self.fields, state, strict=True):
+            (field + at).store(value)
+
+
+@dataclass(frozen=True)
+class Slide(JobKernel):
+    """A work item is `stretch` outputs along the axis, one vector wide."""
+
+    axis: int
+    lanes: int
+    stretch: int
+
+    def extents(self) -> list[Number]:
+        extents = list(self.job.target.extents)
+        if self.axis < len(extents) - 1:
+            extents[-1] = ceil_div(extents[-1], self.lanes)
+        extents[self.axis] = ceil_div(extents[self.axis], self.stretch)
+        return extents
+
+    def work(self, machine: Machine, item: list[Number]) -> None:
+        item[self.axis] = item[self.axis] * self.stretch
+        count = minimum(self.job.target.extents[self.axis] - item[self.axis], self.stretch)
+        if self.axis == len(item) - 1:
+            self._along_row(machine, item, count)
+        else:
+            item[-1] = item[-1] * self.lanes
+            self._down_columns(machine, item, count)
+
+    def _down_columns(self, machine: Machine, item: list[Number], count: Number) -> None:
+        """Van Herk: each window is a suffix of one block of its length and a prefix of the next."""
+        job, lanes, size = self.job, self.lanes, self.job.windows[self.axis].size
+        nothing = job.nothing(machine, lanes)
+        suffixes = Buffer(machine, nothing, size * lanes)
+        for block in machine.range(0, count, size):
+            suffix = Variable(nothing)
+            for back in machine.range(1, size + 1):
+                tap = size - back
+                suffix.set(job.combine(self._enter(machine, item, block + tap), suffix.get()))
+                suffixes[tap * lanes] = suffix.get()
+            prefix = Variable(nothing)
+            for step in machine.range(0, minimum(count - block, size)):
+                state = job.combine(suffixes[step * lanes], prefix.get())
+                self._leave(machine, item, block + step, state)
+                prefix.set(job.combine(prefix.get(), self._enter(machine, item, block + size + step)))
+
+    def _along_row(self, machine: Machine, item: list[Number], count: Number) -> None:
+        """Folds windows of 1, 4, 16, ... taps; the size's digits say how many of each make one."""
+        job, lanes, size = self.job, self.lanes, self.job.windows[self.axis].size
+        nothing = job.nothing(machine, lanes)
+        levels: dict[int, Buffer] = {}
+        taps = 1
+        while taps == 1 or taps * 2 <= size:
+            levels[taps] = level = Buffer(machine, nothing, self.stretch + size + 2 * lanes)
+            for at in machine.range(0, count + (size - taps), lanes):
+                if taps == 1:
+                    level[at] = job.relabel(self._enter(machine, item, at), machine.ramp(0, lanes))
+                else:
+                    parts = [levels[taps // RADIX][at + i * taps // RADIX] for i in range(RADIX)]
+                    level[at] = reduce(job.combine, parts)
+            taps *= RADIX
+        for at in machine.range(0, count, lanes):
+            parts, covered = [], 0
+            for taps, level in reversed(levels.items()):
+                while covered + taps <= size:
+                    parts.append(level[at + covered])
+                    covered += taps
+            state = job.relabel(reduce(job.combine, parts), 0 - machine.ramp(0, lanes))
+            self._leave(machine, item, at, state)
+
+    def _enter(self, machine: Machine, item: list[Number], tap: Number) -> State:
+        job = self.job
+        access, positions = self._at(machine, item, tap - job.lead(self.axis), False)
+        return job.enter(job.load(access), positions, tap)
+
+    def _leave(self, machine: Machine, item: list[Number], step: Number, state: State) -> None:
+        access, positions = self._at(machine, item, step, True)
+        self.job.store(access, self.job.leave(state, positions, step))
+
+    def _at(
+        self, machine: Machine, item: list[Number], step: Number, target: bool
+    ) -> tuple[Access, list[Number]]:
+        view, at = self.job.target if target else self.job.source, list(item)
+        at[self.axis] = at[self.axis] + step
+        mask = every(
+            self.axis == len(at) - 1 or within(at[self.axis], view.extents[self.axis]),
+            machine.inside(at[-1], self.lanes, view.extents[-1]),
+        )
+        access = Access(machine, [dot(at, view.strides)], self.lanes, mask)
+        return access, [*at[:-1], machine.ramp(at[-1], self.lanes)]

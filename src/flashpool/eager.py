@@ -1,0 +1,72 @@
+"""Plain tensors in eager mode: straight to the kernels, through autograd only if it is needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
+from torch._C._functorch import is_legacy_batchedtensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from flashpool.ops import differentiable_backward
+from flashpool.schedule import Schedule
+
+PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def is_transformed() -> bool:
+    """Whether a transform or tracer is at work that only torch's own operators can serve."""
+    return bool(
+        _are_functorch_transforms_active() or forward_ad._current_level >= 0 or _get_tracing_state()
+    )
+
+
+def is_plain(tensor: object) -> bool:
+    """Whether the tensor is just its memory, and nothing is watching what is done with it."""
+    return (
+        type(tensor) in PLAIN
+        and not (is_compiling() or _len_torch_dispatch_stack() or is_transformed())
+        and not tensor.is_neg()  # type: ignore[attr-defined]
+    )
+
+
+def runner(schedule: Schedule, trains: bool) -> Callable[[Tensor], Any]:
+    if trains:
+        return partial(_apply, schedule)
+    return partial(_with_indices, schedule) if schedule.pool.index_dtype else schedule.forward
+
+
+def _with_indices(schedule: Schedule, input: Tensor) -> tuple[Tensor, Tensor]:
+    saved = schedule.new_saved()
+    return schedule.forward(input, saved), schedule.indices(saved)
+
+
+class Pooling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, schedule: Schedule, input: Tensor) -> Any:
+        ctx.schedule, saved = schedule, schedule.new_saved()
+        output = schedule.forward(input, saved)
+        ctx.save_for_backward(saved, input if schedule.keeps_input else None)
+        if schedule.pool.index_dtype is None:
+            return output
+        ctx.set_materialize_grads(False)
+        return output, schedule.indices(saved)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None, *_: Any) -> tuple[None, Tensor | None]:
+        schedule, (saved, input) = ctx.schedule, ctx.saved_tensors
+        if gradient is None:
+            return None, None
+        if is_plain(gradient) and not (torch.is_grad_enabled() or is_legacy_batchedtensor(gradient)):
+            return None, schedule.backward(gradient, saved, input)
+        geometry = schedule.shape, schedule.channels_last
+        return None, differentiable_backward(schedule.pool, gradient, saved, input, *geometry)
+
+
+# `Function.apply` first prepares for function transforms, which never get this far.
+_apply = super(torch.autograd.Function, Pooling).apply  # type: ignore[misc]

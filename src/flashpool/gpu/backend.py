@@ -1,0 +1,55 @@
+"""Launches compiled kernels on torch's current stream, without Triton's argument binder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+import torch
+import triton
+from torch._C._dynamo.guards import _empty_strided_cuda
+
+from flashpool.backend import Launch
+from flashpool.gpu.compiler import compile_kernel
+from flashpool.gpu.rules import GpuRules
+from flashpool.kernels.base import Kernel
+from flashpool.trace import ceil_div, evaluate
+
+
+def programs(kernel: Kernel) -> int:
+    block, depth, group, _ = kernel.threads
+    return int(ceil_div(prod(kernel.extents()) * group, block * depth))
+
+
+class GpuBackend(GpuRules):
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._index = device, device.index
+
+    def allocate(
+        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+    ) -> torch.Tensor:
+        if torch._C._cuda_getDevice() == self._index:
+            return _empty_strided_cuda(shape, strides, dtype)  # type: ignore[no-any-return]
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+
+    def prepare(self, kernel: Kernel) -> Launch:
+        device, (template, integers) = self._index, kernel.template()
+        with torch.cuda.device(device):
+            target = triton.runtime.driver.active.get_current_target()
+            compiled, traced = compile_kernel(template, target, device)
+            run = compiled.run  # loads the binary
+        grid = programs(kernel)
+        parameters = evaluate(traced.parameters, integers, 64 if kernel.wide else 32)
+        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+        # What `CompiledKernel.run` takes after the stream; the three blanks are for profiling hooks.
+        handles = compiled.function, compiled.packed_metadata, None, None, None
+
+        def launch(*operands: int) -> None:
+            if current_device() == device:
+                run(grid, 1, 1, current_stream(device), *handles, *operands, *parameters)
+            else:
+                with torch.cuda.device(device):
+                    launch(*operands)
+
+        launch.code = compiled  # type: ignore[attr-defined]
+        return launch

@@ -1,0 +1,50 @@
+"""Turns a kernel's template into a Triton function, and that into a binary."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from flashpool.gpu.machine import TritonMachine
+from flashpool.kernels.base import OPERANDS, Kernel
+from flashpool.trace import Formula
+
+CACHED_KERNELS = 1024
+
+
+class Traced(NamedTuple):
+    function: Callable[..., None]
+    parameters: list[Formula]
+
+
+def trace(template: Kernel, pair_sum: Any = tl.sum) -> Traced:
+    machine = TritonMachine(template.threads, template.wide)
+    template.trace(machine)
+    source = machine.source(template.name)
+    # Triton reads a function's source through `inspect`, which looks in `linecache`.
+    filename = f"<flashpool {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "pair_sum": pair_sum}
+    exec(compile(source, filename, "exec"), scope)
+    return Traced(scope[template.name], machine.parameters)
+
+
+@lru_cache(CACHED_KERNELS)
+def compile_kernel(
+    template: Kernel, target: GPUTarget, device: int | None = None
+) -> tuple[CompiledKernel, Traced]:
+    """A binary is loaded into one device, so the cache keeps one for each."""
+    traced = trace(template)
+    function = triton.jit(traced.function)
+    integer = "i64" if template.wide else "i32"
+    signature = {name: "i64" if name in OPERANDS else integer for name in function.arg_names}
+    options = {"num_warps": max(template.threads.block // target.warp_size, 1)}
+    return triton.compile(ASTSource(function, signature), target, options), traced

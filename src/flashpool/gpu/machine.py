@@ -1,0 +1,212 @@
+"""Records a kernel as the source of a Triton function.
+
+Every value is a `[block, width]` tensor with one row per thread, or a scalar where all threads
+agree. Rows never mix except in `exchange`, so Triton keeps each in one thread's registers.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from math import isinf, prod
+from typing import Any
+
+import torch
+
+from flashpool.kernels.base import OPERANDS, Threads
+from flashpool.trace import Machine, Number, Pointer, Value, every, minimum, unravel, weave, within
+
+ACCESS_BYTES = 16  # the widest load or store
+
+_SPELLINGS = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "floordiv": "{} // {}",
+    "and": "{} & {}",
+    "or": "{} | {}",
+    "xor": "{} ^ {}",
+    "not": "~{}",
+    "shl": "{} << {}",
+    "shr": "{} >> {}",
+    "lt": "{} < {}",
+    "le": "{} <= {}",
+    "eq": "{} == {}",
+    "ne": "{} != {}",
+    "within": "{}.to({unsigned}) < {}.to({unsigned})",
+    "max": "tl.maximum({}, {}, tl.PropagateNan.ALL)",
+    "min": "tl.minimum({}, {}, tl.PropagateNan.ALL)",
+    "select": "tl.where({}, {}, {})",
+    "abs": "tl.abs({})",
+    "reciprocal": "1.0 / {}",
+    "sqrt": "tl.sqrt({})",
+    "exp2": "tl.exp2({})",
+    "log2": "tl.log2({})",
+    "cast": "{}.to({dtype})",
+    "view": "{}.to({dtype}, bitcast=True)",
+    "offset": "{} + {}",
+    "pointer": "{}.to(tl.pointer_type({dtype}))",
+    "splat": "tl.broadcast_to({}, [{block}, {width}])",
+    "iota": "tl.broadcast_to(tl.arange(0, {width})[None, :], [{block}, {width}]).to({dtype})",
+    "weave": "tl.reshape(tl.join({}, {}), [{block}, {width}])",
+    "mulshift": "(tl.umulhi(({} * 2).to(tl.uint32), {}.to(tl.uint32)) >> {}.to(tl.uint32))"
+    ".to({dtype})",
+}
+
+
+def _spelled(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch", "tl")
+
+
+class TritonMachine(Machine):
+    def __init__(self, threads: Threads, wide: bool) -> None:
+        super().__init__(wide)
+        self.index, self.threads = self.lane_index, threads
+        self._lines: list[str] = []
+        self._stores: list[str] = []
+        self._indent = 1
+        self._live: Number = True
+
+    def source(self, name: str) -> str:
+        """The function's text. Parameters that it does not use are dropped."""
+        # Stores come last: Triton cannot move a load above a store that might overlap it.
+        body = "\n".join([*self._lines, *(f"    {line}" for line in self._stores)])
+        used = sorted(set(map(int, re.findall(r"\bn(\d+)\b", body))))
+        self.parameters = [self.parameters[number] for number in used]
+        return f"def {name}({', '.join([*OPERANDS, *(f'n{number}' for number in used)])}):\n{body}\n"
+
+    def emit(self, op: str, dtype: torch.dtype, width: int, *operands: Any) -> str:
+        block = self.threads.block
+        refs = [operand.ref if isinstance(operand, Value) else operand for operand in operands]
+        if op == "constant":
+            number = f'float("{refs[0]}")' if isinf(refs[0]) else refs[0]
+            built = torch.float32 if dtype == torch.bfloat16 else dtype  # the interpreter has none
+            shape = [block, 1] if dtype.is_floating_point else []  # it mistypes scalar comparisons
+            full = f"tl.full({shape}, {number}, {_spelled(built)})"
+            return self._assign(f"{full}.to({_spelled(dtype)})" if built != dtype else full)
+        if op == "phase":
+            return self._assign(f"tl.split(tl.reshape({refs[0]}, [{block}, {width}, 2]))[{refs[1]}]")
+        if op == "weave":
+            refs = [self._rows(operand) for operand in operands]
+        if op == "div":
+            exact = "tl.div_rn({}, {})" if dtype == torch.float32 else "{} / {}"
+            return self._assign((exact if dtype.is_floating_point else "{} // {}").format(*refs))
+        unsigned = f"tl.uint{operands[0].dtype.itemsize * 8}" if op == "within" else ""
+        fields = {"dtype": _spelled(dtype), "unsigned": unsigned, "block": block, "width": width}
+        return self._assign(_SPELLINGS[op].format(*refs, **fields))
+
+    def emit_parameter(self, number: int) -> str:
+        return f"n{number}.to(tl.int64)" if self.wide else f"n{number}"
+
+    def pointer(self, name: str, dtype: torch.dtype) -> Pointer:
+        return Pointer(self.node("pointer", dtype, 1, name))
+
+    def grid(self, extents: Sequence[Number]) -> Iterator[list[Number]]:
+        block, depth, group, spacing = self.threads
+        thread = self._value(f"tl.arange(0, {block})[:, None]", torch.int32)
+        program = self._value("tl.program_id(0)", torch.int32).to(self.index)
+        if group > 1:
+            self.member = (thread // spacing) & (group - 1)
+            thread = thread // (spacing * group) * spacing + (thread & (spacing - 1))
+        total = prod(extents)
+        for turn in range(depth):
+            item = (program * depth + turn) * (block // group) + thread
+            self._live = item < total  # spare threads repeat the last item and store nothing
+            yield unravel(minimum(item, total - 1), extents)
+
+    def range(self, start: Number, stop: Number, step: Number = 1) -> Iterator[Value]:
+        # A while loop, since Triton 3.6 cannot interpret range() over a run-time value.
+        counter = self._value(self.lift(start, self.index).ref, self.index)
+        stop, step = self.lift(stop, self.index), self.lift(step, self.index)
+        self._write(f"while {counter.ref} < {stop.ref}:")
+        self._indent += 1
+        with self.scope():
+            yield counter
+        self._write(f"{counter.ref} += {step.ref}")
+        self._indent -= 1
+
+    def upto(self, count: Number, most: Number) -> Iterator[tuple[Number, Number]]:
+        for trip in self.range(0, most) if isinstance(most, Value) else range(most):
+            yield trip, trip < count
+
+    def inside(self, first: Number, width: int, extent: Number) -> Number:
+        return within(first, extent)  # an aligned access is all inside or all outside
+
+    def load(self, address: Value, mask: Number, other: Value) -> Value:
+        if other.width * other.dtype.itemsize > ACCESS_BYTES:
+            half = self.constant(0, other.dtype, other.width // 2)
+            parts = [self.load(part, mask, half) for part in self._halves(address, half.width)]
+            joined = weave([part.phase(i, half.width) for part in parts for i in range(half.width)])
+            return self.node("select", other.dtype, other.width, *self.spread_out(mask, joined, other))
+        masked = "" if mask is True else f", {mask.ref}, {other.ref}"
+        line = f"tl.load({self._addresses(address, other.width)}{masked})"
+        return self._value(line, other.dtype, other.width)
+
+    def store(self, address: Value, value: Value, mask: Number) -> None:
+        width = value.width
+        if width * value.dtype.itemsize > ACCESS_BYTES:
+            elements = [value.phase(i, width) for i in range(width)]
+            low, high = self._halves(address, width // 2)
+            self.store(low, weave(elements[: width // 2]), mask)
+            self.store(high, weave(elements[width // 2 :]), mask)
+            return
+        addresses = self._addresses(address, width)
+        self._stores.append(f"tl.store({addresses}, {value.ref}, {every(self._live, mask).ref})")
+
+    def gather(self, base: Pointer, offsets: Value, mask: Value) -> Value:
+        width = offsets.width
+        each = [(offsets.phase(i, width), mask.phase(i, width)) for i in range(width)]
+        return weave([(base + offset).load(1, wanted) for offset, wanted in each])
+
+    def scatter(self, base: Pointer, offsets: Value, value: Value, mask: Value) -> None:
+        width = offsets.width
+        for i in range(width):
+            (base + offsets.phase(i, width)).store(value.phase(i, width), mask.phase(i, width))
+
+    def exchange(self, value: Value, bit: int) -> Value:
+        """The partner's bits are the pair's sum less one's own, which Triton sums by shuffles."""
+        block, distance = self.threads.block, self.threads.spacing << bit
+        carrier = torch.int64 if value.dtype.itemsize == 8 else torch.int32
+        floating = value.dtype.is_floating_point
+        bits = value.view(carrier) if floating else value.to(carrier)
+        pairs = self._assign(
+            f"tl.reshape({self._rows(bits)}, {[block // distance // 2, 2, distance, value.width]})"
+        )
+        line = f"tl.reshape(pair_sum({pairs}, 1, True) - {pairs}, [{block}, {value.width}])"
+        theirs = self._value(line, carrier, value.width)
+        return theirs.view(value.dtype) if floating else theirs.to(value.dtype)
+
+    def declare(self, initial: Value) -> Value:
+        return self._value(self._rows(initial), initial.dtype, initial.width)
+
+    def read(self, cell: Value) -> Value:
+        return self._value(cell.ref, cell.dtype, cell.width)
+
+    def write(self, cell: Value, value: Value) -> None:
+        self._write(f"{cell.ref} = {self._rows(value)}")
+
+    def _addresses(self, address: Value, width: int) -> str:
+        if width == 1:
+            return self._assign(self._rows(address))
+        row = self._assign(f"{self._rows(address)} + tl.arange(0, {width})[None, :]")
+        return self._assign(f"tl.multiple_of({row}, [1, {width * address.dtype.itemsize}])")
+
+    def _halves(self, address: Value, width: int) -> tuple[Value, Value]:
+        return address, (Pointer(address) + width).address
+
+    def _rows(self, value: Value) -> str:
+        """The value with a row for each thread, even if they all agree."""
+        if value.width > 1:
+            return str(value.ref)
+        return f"tl.broadcast_to({value.ref}, [{self.threads.block}, 1])"
+
+    def _value(self, expression: str, dtype: torch.dtype, width: int = 1) -> Value:
+        return Value(self, self._assign(expression), dtype, width)
+
+    def _assign(self, expression: str) -> str:
+        name = f"v{len(self._lines)}"
+        self._write(f"{name} = {expression}")
+        return name
+
+    def _write(self, line: str) -> None:
+        self._lines.append("    " * self._indent + line)

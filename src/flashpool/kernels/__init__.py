@@ -1,0 +1,1 @@
+"""Kernels for every back end, written in the language of `flashpool.trace`."""

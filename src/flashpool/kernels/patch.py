@@ -1,0 +1,78 @@
+"""A thread's piece of a tensor, addressed by coordinates that are known while tracing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from flashpool.kernels.jobs import Access, Job, View
+from flashpool.trace import Machine, Number, State, dot, every, weave
+
+Coordinates = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Patch:
+    """The elements around `origin`.
+
+    A value holds the same element of `lanes` patches that follow each other along the last axis.
+    Memory moves in runs of `run` elements per lane, which are unpacked in registers. So on a CPU
+    the run is the distance between patches, and on a GPU it is what alignment allows.
+    """
+
+    machine: Machine
+    job: Job
+    view: View
+    origin: Sequence[Number]
+    lanes: int
+    run: int
+    safe: Sequence[int] | None = None  # along each axis, coordinates in [0, safe) need no mask
+
+    def positions(self, at: Coordinates) -> list[Number]:
+        *outer, column = (origin + step for origin, step in zip(self.origin, at, strict=True))
+        return [*outer, self.machine.ramp(column, self.lanes, self.run)]
+
+    def reader(self, columns: Iterable[int]) -> Callable[[Coordinates], State]:
+        """Reads the job's fields at any of these columns, with as few loads as will do."""
+        runs = self._runs(sorted(set(columns)))
+        loaded: dict[tuple[Coordinates, int], State] = {}
+
+        def read(at: Coordinates) -> State:
+            row, (first, run) = at[:-1], runs[at[-1]]
+            if (row, first) not in loaded:
+                loaded[row, first] = self.job.load(self._access(row, first, run))
+            return tuple(field.phase(at[-1] - first, run) for field in loaded[row, first])
+
+        return read
+
+    def write(self, row: Coordinates, results: Sequence[State], wanted: Number = True) -> None:
+        """Stores the fields of columns 0, 1, ... of one row."""
+        for first in range(0, len(results), self.run):
+            fields = zip(*results[first : first + self.run], strict=True)
+            woven = (weave([value.broadcast(self.lanes) for value in field]) for field in fields)
+            self.job.store(self._access(row, first, self.run, wanted), tuple(woven))
+
+    def _runs(self, columns: list[int]) -> dict[int, tuple[int, int]]:
+        """For each column, the first column and the length of the run that holds it."""
+        anchor = columns[0] if self.lanes > 1 else 0
+        runs = {}
+        for number, members in groupby(columns, lambda column: (column - anchor) // self.run):
+            wanted = list(members)
+            first, run = anchor + number * self.run, self.run
+            if self.lanes == 1:  # a halo needs only the aligned part that holds its columns
+                run = min(run, 1 << ((wanted[0] - first) ^ (wanted[-1] - first)).bit_length())
+                first = wanted[0] - (wanted[0] - first) % run
+            runs.update(dict.fromkeys(wanted, (first, run)))
+        return runs
+
+    def _access(self, row: Coordinates, first: int, run: int, wanted: Number = True) -> Access:
+        view, at, width = self.view, (*row, first), self.lanes * run
+        masks = [wanted]
+        for axis, (window, step) in enumerate(zip(self.job.windows, at, strict=True)):
+            count = width if axis == len(row) else 1
+            needless = 0 <= step <= self.safe[axis] - count if self.safe else False
+            if not needless and (window.pooled or axis == len(row)):
+                masks.append(self.machine.inside(self.origin[axis] + step, count, view.extents[axis]))
+        steps = [step * stride for step, stride in zip(at, view.strides, strict=True)]
+        return Access(self.machine, [dot(self.origin, view.strides), *steps], width, every(*masks))

@@ -1,0 +1,114 @@
+"""Reduce: any window, with its bounds known only at run time. Threads and lanes share its taps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from flashpool.kernels.jobs import Access, Job, JobKernel
+from flashpool.trace import (
+    Machine,
+    Number,
+    State,
+    Value,
+    Variable,
+    ceil_div,
+    dot,
+    every,
+    maximum,
+    minimum,
+    unravel,
+    where,
+    within,
+)
+
+
+@dataclass(frozen=True)
+class Reduce(JobKernel):
+    """Lanes hold taps of one window if the last axis is pooled, else one tap of `width` windows."""
+
+    width: int  # elements per load
+    loads: tuple[int, ...]  # per window, along each axis
+    unroll: int  # loads in flight per thread
+    block: int = 0  # if set, loads per partial sum, which keeps long sums accurate
+    realign: bool = False  # load from aligned addresses and mask what is not the window's
+
+    def extents(self) -> list[Number]:
+        *outer, last = self.job.target.extents
+        return [*outer, last if self.job.windows[-1].pooled else ceil_div(last, self.width)]
+
+    def work(self, machine: Machine, item: list[Number]) -> None:
+        job, along_taps = self.job, self.job.windows[-1].pooled
+        lanes = 1 if along_taps else self.width
+        item[-1] = item[-1] * lanes
+        state = self._fold(machine, lambda number: self._load(machine, item, number))
+        if along_taps:
+            state = job.relabel(state, machine.ramp(0, self.width))
+            while state[0].width > 1:
+                state = job.merge(*zip(*map(machine.halves, state), strict=True))
+        for bit in range(self.threads.group.bit_length() - 1):
+            state = job.merge(state, tuple(machine.exchange(value, bit) for value in state))
+        first = within(machine.member, 1)
+        mask = every(first, along_taps or machine.inside(item[-1], lanes, job.target.extents[-1]))
+        access = Access(machine, [dot(item, job.target.strides)], lanes, mask)
+        job.store(access, job.leave(state, item, 0))
+
+    def _fold(self, machine: Machine, load: Callable[[Number], State]) -> State:
+        """This thread's share of the loads, combined in order."""
+        job, group, total = self.job, self.threads.group, prod(self.loads)
+        nothing = job.nothing(machine, self.width)
+
+        def trip(first: Number) -> State:
+            numbers = [first + machine.member + each * group for each in range(self.unroll)]
+            return _tree(job, [load(number) for number in numbers if (number < total) is not False])
+
+        def loop(start: Number, stop: Number, step: Number, body: Callable[..., State]) -> State:
+            state = Variable(nothing)
+            for first in machine.range(start, stop, step):
+                state.set(job.combine(state.get(), body(first)))
+            return state.get()
+
+        def block(start: Number, stop: Number) -> State:
+            return loop(start, stop, group * self.unroll, trip)
+
+        if not isinstance(total, Value) and total <= group * self.unroll:
+            return job.combine(nothing, trip(0)) if job.saved else trip(0)
+        if self.block == 0:
+            return block(0, total)
+        return loop(0, total, self.block, lambda at: block(at, minimum(at + self.block, total)))
+
+    def _load(self, machine: Machine, item: list[Number], number: Number) -> State:
+        job, width = self.job, self.width
+        taps = unravel(number, self.loads)
+        starts = [window.start(at) for window, at in zip(job.windows, item, strict=True)]
+        taps[-1] = taps[-1] * width
+        origin = dot(starts, job.source.strides)
+        gaps = [w.dilation * step for w, step in zip(job.windows, job.source.strides, strict=True)]
+        offset = dot(taps, gaps)
+        if self.realign:
+            lead = (origin + offset) & (width - 1)
+            taps[-1], offset = taps[-1] - lead, offset - lead
+        wanted, mask = [number < prod(self.loads)], True
+        for axis, (window, at) in enumerate(zip(job.windows, item, strict=True)):
+            last = axis == len(item) - 1
+            if not window.pooled:
+                wanted.append(not last or machine.inside(at, width, window.length))
+                continue
+            # Real taps are those from `low` up to the window's end or the input's.
+            low = starts[axis] if window.before == 0 else maximum(starts[axis], 0)
+            room = maximum(minimum(window.stop(at), window.length) - low, 0)
+            position = starts[axis] - low if window.before != 0 else 0
+            position = position + taps[axis] * window.dilation
+            if last and self.realign:
+                mask = within(machine.ramp(position, width), room)
+                wanted.append(within(position + (width - 1), room + (width - 1)))
+            else:
+                wanted.append(machine.inside(position, width if last else 1, room))
+        (value,) = job.load(Access(machine, [origin, offset], width, every(*wanted)))
+        return job.enter((where(mask, value, job.neutral),), (), dot(taps, job.place_values))
+
+
+def _tree(job: Job, states: Sequence[State]) -> State:
+    half = len(states) // 2
+    return job.combine(_tree(job, states[:half]), _tree(job, states[half:])) if half else states[0]

@@ -1,0 +1,223 @@
+"""The kernels as registered operators, for `torch.compile`, `torch.export` and dispatch modes.
+
+The operators take any strides, so a compiler may choose the layout around them. That works because
+what they save is shaped like the output. Only the offsets of large windows are an opaque buffer,
+which ties the call to the `channels_last` that was traced.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashpool.decompose import decomposed
+from flashpool.kernels.jobs import widened
+from flashpool.layout import is_channels_last, strides_in_format
+from flashpool.passes import ONE_PASS_TAPS
+from flashpool.pool import Pool
+from flashpool.schedule import Schedule, cached_schedule, schedule_for
+
+_POOL = (
+    "str reduction, SymInt[] size, SymInt[] stride, SymInt[] dilation, SymInt[] padding, "
+    "bool ceil_mode, bool count_include_pad, SymInt divisor, float power, str padding_mode, "
+    "ScalarType? index_dtype"
+)
+_SCHEMAS = {
+    "pool": f"(Tensor input, bool trains, bool channels_last, {_POOL}) -> (Tensor, Tensor, Tensor)",
+    "pool_backward": "(Tensor gradient, Tensor saved, Tensor input, SymInt[] shape, "
+    f"bool channels_last, {_POOL}) -> Tensor",
+    "winners": f"(Tensor like, Tensor saved, SymInt[] shape, bool channels_last, {_POOL}) -> Tensor",
+}
+for _name, _schema in _SCHEMAS.items():
+    _tags = torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag
+    torch.library.define(f"flashpool::{_name}", _schema, tags=_tags)
+
+
+def pool_op(pool: Pool, input: Tensor, trains: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the indices and what backward needs; the last two may be empty."""
+    channels_last = is_channels_last(input.shape, input.stride(), pool.rank)
+    return torch.ops.flashpool.pool(input, trains, channels_last, *pool)  # type: ignore[no-any-return]
+
+
+def differentiable_backward(
+    pool: Pool,
+    gradient: Tensor,
+    saved: Tensor | None,
+    input: Tensor | None,
+    shape: Sequence[int],
+    channels_last: bool,
+) -> Tensor:
+    if input is not None and torch.is_grad_enabled():  # lp pooling is not linear in its input
+        output, _ = decomposed(pool, input, False)
+        return torch.autograd.grad(output, input, gradient, create_graph=True)[0]
+    nothing = torch.empty(0, device=gradient.device)
+    tensors = [nothing if tensor is None else tensor for tensor in (saved, input)]
+    return torch.ops.flashpool.pool_backward(gradient, *tensors, shape, channels_last, *pool)  # type: ignore[no-any-return]
+
+
+def _as_pool(fields: Sequence[Any]) -> Pool:
+    return Pool(*(tuple(field) if isinstance(field, list) else field for field in fields))
+
+
+def _is_opaque(pool: Pool) -> bool:
+    return bool(pool.extreme) and (pool.adaptive or prod(pool.size) > ONE_PASS_TAPS)
+
+
+def _empty(like: Tensor, shape: Sequence[int], last: bool, dtype: torch.dtype | None) -> Tensor:
+    if dtype is None:
+        return like.new_empty(0)
+    return like.new_empty_strided(shape, strides_in_format(shape, last), dtype=dtype)
+
+
+def _in_format(tensor: Tensor, channels_last: bool) -> Tensor:
+    if tensor.stride() == strides_in_format(tensor.shape, channels_last):
+        return tensor
+    return _empty(tensor, tensor.shape, channels_last, tensor.dtype).copy_(tensor)
+
+
+def _new_saved(pool: Pool, input: Tensor, output_shape: Sequence[int], last: bool) -> Tensor:
+    if not _is_opaque(pool):
+        dtype = torch.uint8 if pool.extreme else widened(input.dtype)
+        return _empty(input, output_shape, last, dtype if pool.reduction not in ("sum", "avg") else None)
+    # The most that any split into passes saves, in arithmetic that symbolic sizes can do: an offset
+    # for each result of each axis, and for each part of a window that is cut up.
+    shape, offsets = list(input.shape), input.numel() // 64 + 128
+    for axis in range(-1, -pool.rank - 1, -1):
+        shape[axis] = output_shape[axis]
+        offsets += prod(shape)
+    short = not pool.adaptive and prod(pool.size) <= 1 << 15
+    return input.new_empty(offsets * (2 if short else 4), dtype=torch.uint8)
+
+
+def _pool_fake(
+    input: Tensor, trains: bool, channels_last: bool, *fields: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    pool = _as_pool(fields)
+    shape = pool.output_shape(input.shape, input.dtype)
+    if not (trains and _is_opaque(pool)):
+        channels_last = is_channels_last(input.shape, input.stride(), pool.rank)
+    output = _empty(input, shape, channels_last, input.dtype)
+    saved = _new_saved(pool, input, shape, channels_last) if trains else input.new_empty(0)
+    return output, _empty(input, shape, channels_last, pool.index_dtype), saved
+
+
+def _pool(
+    input: Tensor, trains: bool, channels_last: bool, *fields: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    pool = _as_pool(fields)
+    opaque = trains and _is_opaque(pool)
+    if opaque and is_channels_last(input.shape, input.stride(), pool.rank) != channels_last:
+        input = _in_format(input, channels_last)
+    schedule, nothing = schedule_for(pool, input, trains), input.new_empty(0)
+    if not trains:
+        saved = schedule.new_saved()
+    else:
+        saved = _new_saved(pool, input, schedule.output_shape, schedule.channels_last)
+        assert saved.nbytes >= schedule.saved_bytes
+        if opaque:
+            saved[schedule.saved_bytes :] = 0  # equal inputs must give equal results
+    output = schedule.forward(input, saved)
+    indices = schedule.indices(saved) if pool.index_dtype else input.new_empty(0)
+    return output, indices, saved if trains and saved is not None else nothing
+
+
+def _backward_format(pool: Pool, gradient: Tensor, saved: Tensor, channels_last: bool) -> bool:
+    """The layout that the compiler chose, where the tensors show it."""
+    shaped = saved if saved.dim() > 1 else gradient
+    strides, rank = shaped.stride(), pool.rank
+    if _is_opaque(pool) or prod(shaped.shape[-rank:]) == 1 or 0 in strides:
+        return channels_last
+    return is_channels_last(shaped.shape, strides, rank)
+
+
+def _schedule(pool: Pool, like: Tensor, shape: Sequence[int], channels_last: bool) -> Schedule:
+    strides = strides_in_format(shape, channels_last)
+    return cached_schedule(pool, tuple(shape), strides, like.dtype, like.device, True, True)
+
+
+def _as_saved(schedule: Schedule, saved: Tensor) -> Tensor:
+    return schedule.dense(saved, schedule.output_strides) if saved.dim() > 1 else saved
+
+
+def _backward_fake(
+    gradient: Tensor, saved: Tensor, input: Tensor, shape: list[int], last: bool, *fields: Any
+) -> Tensor:
+    last = _backward_format(_as_pool(fields), gradient, saved, last)
+    return _empty(gradient, shape, last, gradient.dtype)
+
+
+def _backward(
+    gradient: Tensor, saved: Tensor, input: Tensor, shape: list[int], last: bool, *fields: Any
+) -> Tensor:
+    pool = _as_pool(fields)
+    last = _backward_format(pool, gradient, saved, last)
+    schedule = _schedule(pool, gradient, shape, last)
+    into = _empty(gradient, shape, last, gradient.dtype) if last != schedule.channels_last else None
+    kept = input if schedule.keeps_input else None
+    return schedule.backward(gradient, _as_saved(schedule, saved), kept, into)
+
+
+def _winners_fake(like: Tensor, saved: Tensor, shape: list[int], last: bool, *_: Any) -> Tensor:
+    return like.new_empty(like.shape, dtype=torch.int64)
+
+
+def _winners(like: Tensor, saved: Tensor, shape: list[int], last: bool, *fields: Any) -> Tensor:
+    schedule = _schedule(_as_pool(fields)._replace(index_dtype=torch.int64), like, shape, last)
+    return _in_format(schedule.indices(_as_saved(schedule, saved)), False)
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    input, ctx.trains, ctx.channels_last, *fields = inputs
+    ctx.pool, ctx.shape = _as_pool(fields), input.shape
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(output[2], input if ctx.pool.reduction == "lp" or not ctx.trains else None)
+
+
+def _pool_derivative(ctx: Any, gradient: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    (saved, input), pool, rest = ctx.saved_tensors, ctx.pool, [None] * (2 + len(ctx.pool))
+    if gradient is None:
+        return None, *rest
+    if not ctx.trains:  # a graph that was exported for inference
+        saved = torch.ops.flashpool.pool(input.detach(), True, ctx.channels_last, *pool)[2]
+    kept = input if pool.reduction == "lp" else None
+    return differentiable_backward(pool, gradient, saved, kept, ctx.shape, ctx.channels_last), *rest
+
+
+def _keep_for_double_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, saved, _, ctx.shape, ctx.channels_last, *fields = inputs
+    ctx.pool = _as_pool(fields)
+    ctx.save_for_backward(saved)
+
+
+def _backward_derivative(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """The backward is linear in its gradient: its own backward pools again, with the same winners."""
+    pool, rank = ctx.pool, ctx.pool.rank
+    if pool.extreme:
+        like = gradient.detach().new_empty(pool.output_shape(ctx.shape, gradient.dtype))
+        arguments = *ctx.saved_tensors, ctx.shape, ctx.channels_last, *pool
+        winners = torch.ops.flashpool.winners(like, *arguments)
+        taken = gradient.flatten(-rank).gather(-1, winners.flatten(-rank).clamp(min=0))
+        result = torch.where(winners >= 0, taken.view(winners.shape), 0)
+    else:
+        result = pool_op(pool, gradient, True)[0]
+    return result, *[None] * (4 + len(pool))
+
+
+for _name, _real, _fake in (
+    ("pool", _pool, _pool_fake),
+    ("pool_backward", _backward, _backward_fake),
+    ("winners", _winners, _winners_fake),
+):
+    torch.library.impl(f"flashpool::{_name}", ("cpu", "cuda"), _real)
+    torch.library.register_fake(f"flashpool::{_name}", _fake)
+torch.library.register_autograd(
+    "flashpool::pool", _pool_derivative, setup_context=_keep_for_backward
+)
+torch.library.register_autograd(
+    "flashpool::pool_backward", _backward_derivative, setup_context=_keep_for_double_backward
+)

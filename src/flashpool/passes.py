@@ -1,0 +1,122 @@
+"""Splits a pool into passes over memory, and gives each its algorithm.
+
+Passes take the last axes first, which keeps torch's order among equal taps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from flashpool.backend import Backend
+from flashpool.trace import ceil_div
+from flashpool.windows import Window
+
+ALGORITHMS = ("tile", "reduce", "slide")
+ONE_PASS_TAPS = 32  # fixed windows up to this size are never split
+
+# What a thread's registers and the compiler's patience allow a tile.
+_TILE_TAPS = 128
+_TILE_ROWS = 16  # of a window whose rows are vectors
+_TILE_VECTORS = 49  # of a window whose taps are vectors
+_TILE_STRIDE = 16
+_TILE_REACH = 1024
+_TILE_WHOLE_AXIS = 4  # a longer one is likely to change with the input
+
+_MOST_REREADS = 6  # of each input by `reduce`, before a pass per axis is cheaper
+
+
+class Pass(NamedTuple):
+    algorithm: str
+    windows: tuple[Window, ...]  # of every axis, in memory order
+    reason: str
+
+
+def split(
+    windows: Sequence[Window],
+    backend: Backend,
+    offsets: bool,
+    divisible: bool = True,
+    algorithm: str | None = None,
+) -> list[Pass]:
+    """`offsets`: whether winners are recorded. `algorithm` overrides the rules."""
+    passes: list[Pass] = []
+    left = list(windows)
+    divisible &= any(w.period > 1 for w in left) or prod(w.size for w in left) > ONE_PASS_TAPS
+    while not passes or any(window.pooled for window in left):
+        pooled = [axis for axis, window in enumerate(left) if window.pooled] or [0]
+        for first in pooled if divisible or algorithm else pooled[:1]:
+            group = tuple(Window.identity(w.length) if i < first else w for i, w in enumerate(left))
+            if chosen := _choose(group, backend, offsets, algorithm):
+                break
+        step = chosen or Pass("reduce", group, "no other algorithm takes these windows")
+        left[first:] = [Window.identity(window.count) for window in left[first:]]
+        if step.algorithm == "reduce" and divisible and (cut := _cut(group, backend)):
+            part, rest = cut
+            step = Pass("reduce", part, "few long windows, split to occupy every thread")
+            left[first:] = rest[first:]
+        passes.append(step)
+    return passes
+
+
+def along_rows(windows: Sequence[Window]) -> bool:
+    """Whether the fastest axis is pooled."""
+    return next((w.pooled for w in reversed(windows) if w.pooled or w.length > 1), False)
+
+
+def _choose(
+    windows: tuple[Window, ...], backend: Backend, offsets: bool, forced: str | None
+) -> Pass | None:
+    pooled, rows = [window for window in windows if window.pooled], along_rows(windows)
+    rereads = prod(window.size * window.count / window.length for window in pooled)
+    sizes = backend.slide_sizes(rows)
+    slides = len(pooled) == 1 and _slides(pooled[0]) and pooled[0].size < sizes.stop
+    tiles = _tiles(pooled, rows) and (not offsets or rereads <= ONE_PASS_TAPS)
+    if forced:
+        accepted = {"tile": tiles, "slide": slides, "reduce": True}[forced]
+        return Pass(forced, windows, "named by the caller") if accepted else None
+    if slides and pooled[0].size in sizes:
+        return Pass("slide", windows, "a long window at stride 1")
+    if tiles:
+        return Pass("tile", windows, "small windows fit in registers")
+    if rereads <= _MOST_REREADS:
+        return Pass("reduce", windows, "large or uneven windows that overlap little")
+    return None
+
+
+def _slides(window: Window) -> bool:
+    plain = window.stride == window.dilation == window.period == 1
+    return plain and window.count > 1 and window.size > 1
+
+
+def _tiles(pooled: Sequence[Window], rows: bool) -> bool:
+    if any(w.stride > _TILE_STRIDE or w.reach > _TILE_REACH or w.period > w.stride for w in pooled):
+        return False
+    if prod(window.size for window in pooled if window.count == 1) > _TILE_WHOLE_AXIS:
+        return False
+    taps = [window.size if window.period == 1 else window.stride for window in pooled]
+    if not rows:
+        return prod(taps) <= _TILE_VECTORS
+    few_rows = prod(taps[:-1]) <= _TILE_ROWS and max(taps) <= ONE_PASS_TAPS
+    return few_rows and prod(taps) <= _TILE_TAPS
+
+
+def _cut(
+    windows: tuple[Window, ...], backend: Backend
+) -> tuple[tuple[Window, ...], list[Window]] | None:
+    """A first pass of shorter windows and what remains after it, if the windows are too long."""
+    most = backend.most_taps(prod(window.count for window in windows), along_rows(windows))
+    if most is None or prod(window.size for window in windows) < 4 * most:
+        return None
+    part, rest, taps = list(windows), [Window.identity(w.count) for w in windows], 1
+    for axis, window in reversed(list(enumerate(windows))):
+        if taps >= most:
+            part[axis], rest[axis] = Window.identity(window.length), window
+        elif window.is_whole() and window.dilation == 1 and taps * window.size >= 2 * most:
+            size = ceil_div(most, taps)
+            count = ceil_div(window.length, size)
+            part[axis] = Window.sliding(window.length, count, size, size).clipped()
+            rest[axis] = Window.sliding(count, 1, count, count)
+        taps *= part[axis].size
+    return (tuple(part), rest) if any(window.pooled for window in rest) else None

@@ -1,0 +1,94 @@
+"""Decides who computes a call: the kernels directly, the registered operator, or torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+from flashpool.arrays import from_array
+from flashpool.backend import DEVICE_TYPES
+from flashpool.decompose import decomposed
+from flashpool.eager import PLAIN, is_plain, is_transformed, runner
+from flashpool.errors import PoolError
+from flashpool.ops import pool_op
+from flashpool.pool import Pool
+from flashpool.schedule import schedule_for
+from flashpool.sharded import by_shard, is_sharded
+
+
+def route(pool: Pool, input: Any) -> Any:
+    """The output, or the output and its indices."""
+    if not isinstance(input, Tensor):
+        return through_arrays(partial(route, pool), input)
+    check_strided(input)
+    if is_sharded(input):
+        counts = pool.output_shape(input.shape, input.dtype)[-pool.rank :]
+        return by_shard(partial(route, pool), counts, input)
+    input = autocast(input, pool.reduction, pool.rank, pool.index_dtype is not None)
+    trains = input.requires_grad and torch.is_grad_enabled()
+    if needs_torch(input) or (not trains and _fuses_better(pool, input)):
+        output, indices = decomposed(pool, input, pool.index_dtype is not None)
+    elif is_plain(input) and not torch._C._has_torch_function_unary(input):
+        return runner(schedule_for(pool, input, trains), trains)(input)
+    else:
+        pool.output_shape(input.shape, input.dtype)
+        output, indices, _ = pool_op(pool, input, trains)
+    return output if pool.index_dtype is None else (output, indices.to(pool.index_dtype))  # type: ignore[union-attr]
+
+
+def through_arrays(run: Callable[[Tensor], Any], array: Any) -> Any:
+    tensor, to_array = from_array(array)
+    results = run(tensor)
+    return tuple(map(to_array, results)) if isinstance(results, tuple) else to_array(results)
+
+
+def check_strided(input: Tensor) -> None:
+    if input.layout != torch.strided or input.is_nested:
+        raise PoolError(f"input must be a dense tensor, got a nested one or layout {input.layout}")
+
+
+def needs_torch(input: Tensor) -> bool:
+    """Whether only torch's own operators can serve this tensor, here and now."""
+    if input.device.type not in (*DEVICE_TYPES, "meta") or torch.onnx.is_in_onnx_export():
+        return True
+    if torch.compiler.is_dynamo_compiling():
+        transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+        return transformed or type(input) not in PLAIN
+    return is_transformed() or type(input) not in (*PLAIN, FakeTensor, FunctionalTensor)
+
+
+def may_autocast(reduction: str, rank: int) -> bool:
+    return rank == 3 or reduction in ("lp", "unpool")
+
+
+def autocast(input: Tensor, reduction: str, rank: int, indices: bool = False) -> Tensor:
+    """Torch's policy: these few calls run in float32, and all others in the input's dtype."""
+    device = input.device.type
+    if device not in DEVICE_TYPES or not torch.is_autocast_enabled(device):
+        return input
+    if device == "cpu":
+        widens = reduction == "unpool" or (rank == 3 and not indices)
+    else:
+        widens = reduction == "lp"
+    return input.float() if widens and input.dtype in (torch.float16, torch.bfloat16) else input
+
+
+def _fuses_better(pool: Pool, input: Tensor) -> bool:
+    """Inductor fuses a pool that reads each input once into its neighbours, which beats any pass."""
+    if not torch.compiler.is_compiling() or torch.compiler.is_exporting():
+        return False
+    if pool.index_dtype or not input.is_floating_point() or input.device.type == "cpu":
+        return False
+    if pool.adaptive:
+        return pool.reduction == "avg" and all(count == 1 for count in pool.size)
+    apart = all(size <= stride for size, stride in zip(pool.size, pool.stride, strict=True))
+    plain = pool.padding and not any(pool.padding) and all(gap == 1 for gap in pool.dilation)
+    small = all(size <= 4 for size in pool.size) and pool.rank == 2
+    return bool(apart and plain and small and not pool.ceil_mode)

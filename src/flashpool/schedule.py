@@ -1,0 +1,168 @@
+"""The kernels for one call on one kind of input, chosen once and cached."""
+
+from __future__ import annotations
+
+from functools import cached_property, lru_cache
+from math import prod
+
+import torch
+
+from flashpool import backend as backends
+from flashpool.backend import ALIGNMENT
+from flashpool.errors import PoolError
+from flashpool.layout import (
+    canonical,
+    dense_strides,
+    is_channels_last,
+    memory_order,
+    strides_in_format,
+)
+from flashpool.passes import split
+from flashpool.pool import LARGEST, Pool
+from flashpool.program import Program
+from flashpool.stages import Stage, Stager
+from flashpool.windows import Window
+
+CACHED_SCHEDULES = 4096
+
+
+class Schedule:
+    """Trusts its callers: tensors must be of the shape, strides and dtype that it was built for."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device,
+        aligned: bool,
+        trains: bool,
+        algorithm: str | None = None,
+    ) -> None:
+        self.pool, self.shape, self.strides, self.dtype = pool, tuple(shape), strides, dtype
+        self.aligned = aligned
+        self.output_shape = pool.output_shape(self.shape, dtype)
+        if prod(self.output_shape) > LARGEST:
+            raise PoolError(f"an output of shape {self.output_shape} has more than 2**60 elements")
+        self.backend = backends.backend_for(device)
+        self.channels_last = is_channels_last(shape, strides, pool.rank)
+        self.output_strides = strides_in_format(self.output_shape, self.channels_last)
+        self.gradient_strides = strides_in_format(shape, self.channels_last)
+        self.keeps_input = trains and pool.reduction == "lp"
+        self.saved_bytes = 0
+        self.stager: Stager | None = None  # stays None if there is nothing to compute
+        self.copies = False
+        self._allocate = self.backend.allocate
+        self._order = memory_order(len(shape), self.channels_last)
+        if prod(self.output_shape):
+            self._choose_passes(trains or pool.index_dtype is not None, algorithm)
+
+    def _choose_passes(self, saves: bool, algorithm: str | None) -> None:
+        pool, shape = self.pool, self.shape
+        pooled, divisor = pool.windows(shape[-pool.rank :])
+        by_axis = [*map(Window.identity, shape[: -pool.rank]), *pooled]
+        windows = [by_axis[axis] for axis in self._order]
+        # An integer average is truncated once, so its divisors cannot be shared among passes.
+        divisible = self.dtype.is_floating_point or pool.reduction != "avg"
+        passes = split(windows, self.backend, saves and bool(pool.extreme), divisible, algorithm)
+        self.stager = stager = Stager(pool, passes, divisor, self.dtype, saves, self.backend)
+        if stager.saved_dtype:
+            self.saved_bytes = stager.saved_starts[-1] * stager.saved_dtype.itemsize
+        _, strides = canonical(passes[0].windows, [self.strides[axis] for axis in self._order])
+        self.copies = self.backend.needs_dense_rows and strides[-1] != 1
+
+    def forward_stages(self) -> list[Stage]:
+        if self.stager is None:
+            return []
+        strides = self.gradient_strides if self.copies else self.strides
+        alignment = ALIGNMENT if self.aligned or self.copies else self.dtype.itemsize
+        return self.stager.forward([strides[axis] for axis in self._order], alignment)
+
+    def backward_stages(self) -> list[Stage]:
+        return self.stager.backward() if self.stager else []
+
+    def locate_stages(self) -> list[Stage]:
+        if self.stager is None:
+            return []
+        rank = self.pool.rank
+        plane = (0,) * (len(self.shape) - rank) + dense_strides(self.shape[-rank:])
+        return [self.stager.locate([plane[axis] for axis in self._order])]
+
+    @cached_property
+    def forward_program(self) -> Program:
+        return Program(self.forward_stages(), self.backend)
+
+    @cached_property
+    def backward_program(self) -> Program:
+        return Program(self.backward_stages(), self.backend)
+
+    @cached_property
+    def locate_program(self) -> Program:
+        return Program(self.locate_stages(), self.backend)
+
+    def new_saved(self) -> torch.Tensor | None:
+        return self._allocate((self.saved_bytes,), (1,), torch.uint8) if self.saved_bytes else None
+
+    def forward(
+        self,
+        input: torch.Tensor,
+        saved: torch.Tensor | None = None,
+        output: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if output is None:
+            output = self._allocate(self.output_shape, self.output_strides, self.dtype)
+        if self.copies:
+            input = self.dense(input, self.gradient_strides)
+        self.forward_program(input, output, 0 if saved is None else saved.data_ptr())
+        return output
+
+    def indices(self, saved: torch.Tensor | None, into: torch.Tensor | None = None) -> torch.Tensor:
+        assert self.pool.index_dtype is not None
+        if into is None:
+            into = self._allocate(self.output_shape, self.output_strides, self.pool.index_dtype)
+        if saved is not None:
+            self.locate_program(saved, into, saved.data_ptr())
+        return into
+
+    def backward(
+        self,
+        gradient: torch.Tensor,
+        saved: torch.Tensor | None,
+        input: torch.Tensor | None = None,
+        into: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if into is None:
+            into = self._allocate(self.shape, self.gradient_strides, self.dtype)
+        if self.stager is None:
+            return into.zero_()
+        gradient = self.dense(gradient, self.output_strides)
+        if input is not None:
+            input = self.dense(input, self.gradient_strides)
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (saved, input)]
+        self.backward_program(gradient, into, *addresses)
+        return into
+
+    def dense(self, tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+        if is_ready(tensor, strides):
+            return tensor
+        return self._allocate(tuple(tensor.shape), strides, tensor.dtype).copy_(tensor.detach())
+
+
+def is_ready(tensor: torch.Tensor, strides: tuple[int, ...]) -> bool:
+    """Whether kernels can take the tensor in place of a fresh one with these strides."""
+    own = tensor.stride()
+    same = own == strides or all(
+        size == 1 or a == b for size, a, b in zip(tensor.shape, own, strides, strict=True)
+    )
+    return same and tensor.data_ptr() % ALIGNMENT == 0 and not tensor.is_neg()
+
+
+cached_schedule = lru_cache(CACHED_SCHEDULES)(Schedule)
+
+
+def schedule_for(pool: Pool, input: torch.Tensor, trains: bool) -> Schedule:
+    aligned = input.data_ptr() % ALIGNMENT == 0
+    return cached_schedule(
+        pool, input.shape, input.stride(), input.dtype, input.device, aligned, trains
+    )

@@ -1,0 +1,151 @@
+"""From passes to kernels: the job that each pass does, forward and backward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from flashpool.backend import ALIGNMENT, Backend
+from flashpool.kernels.base import Kernel, Runtime
+from flashpool.kernels.jobs import Extreme, Job, Linear, Route, Runs, Share, Total, widened
+from flashpool.kernels.locate import Locate
+from flashpool.kernels.specialise import free_window
+from flashpool.layout import canonical, dense_strides
+from flashpool.passes import Pass
+from flashpool.pool import Pool
+from flashpool.trace import ceil_div
+from flashpool.windows import Window
+
+NARROW = (1 << 31) - (1 << 20)  # positions below this fit in 32 bits, with room for a last vector
+
+
+class Stage(NamedTuple):
+    kernel: Kernel
+    dtype: torch.dtype  # of its target
+    elements: int  # of its target
+    saved_at: int = 0  # bytes into the saved buffer
+    sparse: bool = False  # whether it needs a target of zeros
+
+
+@dataclass(frozen=True)
+class Stager:
+    pool: Pool
+    passes: Sequence[Pass]
+    divisor: int
+    dtype: torch.dtype
+    saves: bool  # whether forward records what backward needs
+    backend: Backend
+
+    @property
+    def saved_dtype(self) -> torch.dtype | None:
+        if not self.saves or self.pool.reduction in ("sum", "avg"):
+            return None
+        if not self.pool.extreme:
+            return widened(self.dtype)
+        return offset_dtype(max(prod(w.size for w in step.windows) for step in self.passes))
+
+    @property
+    def saved_starts(self) -> list[int]:
+        """Where each pass's elements start in the saved buffer, and where they end."""
+        counts = [prod(window.count for window in step.windows) for step in self.passes]
+        earlier = [ceil_div(n, ALIGNMENT) * ALIGNMENT * bool(self.pool.extreme) for n in counts[:-1]]
+        return [0, *accumulate([*earlier, counts[-1]])]
+
+    def forward(self, strides: Sequence[int], alignment: int) -> list[Stage]:
+        stages = []
+        for number, step in enumerate(self.passes):
+            if number:
+                strides, alignment = dense_strides([w.length for w in step.windows]), ALIGNMENT
+            job = self._job(number, *canonical(step.windows, strides))
+            stages.append(self._stage(number, step.algorithm, job, alignment))
+        return stages
+
+    def backward(self) -> list[Stage]:
+        stages = []
+        for number, step in reversed(list(enumerate(self.passes))):
+            windows, _ = canonical(step.windows, dense_strides([w.length for w in step.windows]))
+            job = self._adjoint(self._job(number, windows, ()), number)
+            algorithm = "spread" if step.algorithm == "reduce" else step.algorithm
+            if algorithm == "slide" and isinstance(job, Route):
+                algorithm, job = ("spread", job) if job.absolute else ("slide", _runs(job))
+            stages.append(self._stage(number, algorithm, job, ALIGNMENT))
+        return stages
+
+    def locate(self, plane_strides: Sequence[int]) -> Stage:
+        assert self.saved_dtype is not None and self.pool.index_dtype is not None
+        first = self.passes[0].windows
+        axes = [axis for axis, window in enumerate(first) if window.length > 1 or window.pooled]
+        passes = [[step.windows[axis] for axis in axes or [0]] for step in self.passes]
+        outputs = [window.count for window in passes[-1]]
+        kernel = Locate(
+            tuple(tuple(map(free_window, windows)) for windows in passes),
+            (0, *map(Runtime, self.saved_starts[1:-1])),
+            tuple(plane_strides[axis] and Runtime(plane_strides[axis]) for axis in axes or [0]),
+            self.saved_dtype,
+            self.pool.index_dtype,
+            self.backend.row_width(outputs[-1], self.pool.index_dtype),
+            wide=any(_is_wide(w, dense_strides([each.length for each in w])) for w in passes),
+        )
+        return Stage(kernel, self.pool.index_dtype, prod(outputs))
+
+    def _job(self, number: int, windows: tuple[Window, ...], strides: tuple[int, ...]) -> Job:
+        pool, first, last = self.pool, number == 0, number == len(self.passes) - 1
+        if pool.extreme:
+            shared = windows, strides, self.dtype, self.dtype, self.saved_dtype
+            return Extreme(*shared, pool.extreme == "max", absolute=first and pool.reduction == "lp")
+        reads, writes = (self.dtype if end else widened(self.dtype) for end in (first, last))
+        job = Total(windows, strides, reads, writes, exponent=pool.power if first else 1)
+        if not last:
+            return job
+        divisor, gain = self.divisor, prod(pool.size) if pool.reduction == "lp" else 1
+        if divisor == gain:
+            divisor = gain = 1
+        return replace(job, saved=self.saved_dtype, divisor=divisor, gain=gain, degree=pool.power)
+
+    def _adjoint(self, job: Job, number: int) -> Job:
+        ends = number == len(self.passes) - 1, number == 0
+        reads, writes = (self.dtype if end else widened(self.dtype) for end in ends)
+        shared: Any = job.windows, dense_strides(job.target.extents), reads, writes, job.saved
+        if isinstance(job, Extreme):
+            return Route(*shared, job.absolute)  # type: ignore[misc]
+        assert isinstance(job, Total)
+        return Share(*shared, job.divisor, job.gain, job.exponent)  # type: ignore[misc]
+
+    def _stage(self, number: int, algorithm: str, job: Job, alignment: int) -> Stage:
+        sparse = isinstance(job, Runs)
+        elements = prod(job.lengths if isinstance(job, Runs) else job.target.extents)
+        wide = _is_wide(job.windows, job.strides) or elements >= NARROW
+        wide |= isinstance(job, Linear) and max(abs(job.divisor), job.gain) >= NARROW
+        kernel = replace(getattr(self.backend, algorithm)(job, alignment), wide=wide)
+        saved_at = self.saved_starts[number] * job.saved.itemsize if job.saved else 0
+        return Stage(kernel, job.writes, elements, saved_at, sparse)
+
+
+def offset_dtype(taps: int) -> torch.dtype:
+    kinds = (torch.uint8, torch.int16, torch.int32, torch.int64)
+    return next(dtype for dtype in kinds if taps - 1 <= torch.iinfo(dtype).max)
+
+
+def _runs(job: Route) -> Runs:
+    axis, window = next(pair for pair in enumerate(job.windows) if pair[1].pooled)
+    trailing = Window.sliding(window.count, window.count, window.size, 1, 1, window.size - 1)
+    windows = (*job.windows[:axis], trailing, *job.windows[axis + 1 :])
+    shared = job.strides, job.reads, job.writes, job.saved
+    return Runs(windows, *shared, axis, window.before, tuple(job.target.extents))
+
+
+def _is_wide(windows: Sequence[Window], strides: Sequence[int]) -> bool:
+    """Whether any position, label or offset that a kernel computes may need 64 bits."""
+    ends = [max(w.length, w.count) + (w.before + w.reach + w.stride) * w.pooled for w in windows]
+    largest = [
+        sum((end - 1) * stride for end, stride in zip(ends, strides, strict=True)),
+        prod(ends),
+        *(end * window.period for end, window in zip(ends, windows, strict=True)),
+        *(window.count * window.stride + window.reach + window.period for window in windows),
+    ]
+    return max(largest) >= NARROW

@@ -1,0 +1,82 @@
+"""Times calls side by side: device time on a GPU, wall time on a CPU, in microseconds."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+
+Key = TypeVar("Key")
+Call = Callable[[], Any]
+
+_COLD_BYTES = 256 << 20  # several times a GPU's L2 cache
+_MOST_COPIES = 24
+_SLOW = 0.02  # seconds; one run of a call this long is a measurement
+_REPLAYS = 7
+_ROUNDS = 3
+
+
+def copies_needed(device: torch.device, size: int) -> int:
+    """How many inputs of `size` bytes to rotate, so that a GPU finds none in its cache."""
+    return min(max(-(-_COLD_BYTES // max(size, 1)), 2), _MOST_COPIES) if device.type == "cuda" else 1
+
+
+def compare(
+    contenders: Mapping[Key, Sequence[Call]], device: torch.device, seconds: float = 0.03
+) -> dict[Key, float]:
+    """Each contender is the same call on each copy of the input, and gets about `seconds`."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            return {name: _device_time(calls) for name, calls in contenders.items()}
+    best: dict[Key, float] = {}
+    for _ in range(_ROUNDS):  # taking turns spreads a noisy neighbour over all of them
+        for name, (call, *_) in contenders.items():
+            if best.get(name, 0) < 10 * seconds:
+                best[name] = min(best.get(name, float("inf")), _fastest(call, seconds / _ROUNDS))
+    return {name: fastest * 1e6 for name, fastest in best.items()}
+
+
+def _fastest(call: Call, seconds: float) -> float:
+    times: list[float] = []
+    while sum(times[:1]) < 10 * seconds and (len(times) < 3 or (sum(times) < seconds and len(times) < 200)):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _device_time(calls: Sequence[Call]) -> float:
+    """The median over replays of a CUDA graph that holds all the calls, per call."""
+    torch.cuda.synchronize()
+    stream, graph = _side_stream(torch.cuda.current_device()), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        calls[0]()
+        if (once := _elapsed(calls[-1])) > _SLOW * 1e6:
+            return once
+        calls = [*calls] * -(-8 // len(calls))
+        graph.capture_begin()
+        outputs = [call() for call in calls]  # all alive, or one would be reused, in the cache
+        graph.capture_end()
+        times = [_elapsed(graph.replay) for _ in range(1 + (_REPLAYS if once < 1e3 else 1))]
+    del outputs, graph
+    if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[0]:
+        torch.cuda.empty_cache()  # a graph's memory is not reused, nor freed during a capture
+    return statistics.median(times[1:]) / len(calls)
+
+
+def _elapsed(call: Call) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3
+
+
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -1,0 +1,102 @@
+import importlib.util
+import os
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from flashpool import backend as backends
+from flashpool import entry
+from flashpool.cpu.backend import CpuBackend
+from flashpool.cpu.host import Host
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(2)
+
+HOST = Host.detect()
+OLDER_X86 = {
+    "avx2": Host(HOST.triple, "haswell", frozenset({"avx", "avx2", "f16c", "fma"})),
+    "sse2": Host(HOST.triple, "x86-64", frozenset({"sse2"})),
+}
+BACKENDS = ["cpu"]
+if importlib.util.find_spec("triton"):
+    BACKENDS.append("interpreter")
+if torch.cuda.is_available():
+    BACKENDS.append("cuda")
+EVERY_BACKEND = BACKENDS + [
+    name for name, host in OLDER_X86.items() if host.features < HOST.features
+]
+
+
+@dataclass
+class Target:
+    """A back end under test, and the kernels that it has launched."""
+
+    name: str
+    device: str
+    launched: list = field(default_factory=list)
+
+
+def build(name):
+    if name == "interpreter":
+        from interpreter import InterpreterBackend
+
+        return InterpreterBackend()
+    if name == "cuda":
+        from flashpool.gpu.backend import GpuBackend
+
+        return GpuBackend(torch.device("cuda", 0))
+    return CpuBackend(OLDER_X86.get(name))
+
+
+def watch(backend, target):
+    """Fills fresh tensors with poison, so that an unwritten element shows, and logs launches."""
+    allocate, prepare = backend.allocate, backend.prepare
+
+    def poisoned(shape, strides, dtype):
+        tensor = allocate(shape, strides, dtype)
+        return tensor.fill_(float("nan") if dtype.is_floating_point else 101)
+
+    def logged(kernel):
+        launch = prepare(kernel)
+        return lambda *operands: (target.launched.append(kernel), launch(*operands))
+
+    backend.allocate, backend.prepare = poisoned, logged
+
+
+def install(name, monkeypatch):
+    target, backend = Target(name, "cuda" if name == "cuda" else "cpu"), build(name)
+    watch(backend, target)
+    original = backends.backend_for
+    monkeypatch.setattr(
+        backends, "backend_for", lambda d: backend if d.type == target.device else original(d)
+    )
+    entry.forget_schedules()
+    yield target
+    entry.forget_schedules()
+
+
+@pytest.fixture(params=BACKENDS)
+def target(request, monkeypatch):
+    yield from install(request.param, monkeypatch)
+
+
+@pytest.fixture(params=EVERY_BACKEND)
+def any_target(request, monkeypatch):
+    """Also this processor with the instructions of older ones."""
+    yield from install(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[name for name in BACKENDS if name != "interpreter"])
+def hardware(request, monkeypatch):
+    yield from install(request.param, monkeypatch)
+
+
+@pytest.fixture
+def cpu(monkeypatch):
+    yield from install("cpu", monkeypatch)

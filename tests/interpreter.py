@@ -1,0 +1,39 @@
+"""The GPU kernels and rules on CPU tensors, in Triton's interpreter."""
+
+import functools
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import InterpretedFunction
+
+from flashpool.gpu.backend import programs
+from flashpool.gpu.compiler import trace
+from flashpool.gpu.rules import GpuRules
+from flashpool.trace import evaluate
+
+
+@functools.lru_cache(256)
+def interpreted(template):
+    traced = trace(template, InterpretedFunction(tl.sum.fn))
+    return InterpretedFunction(traced.function), traced.parameters
+
+
+class InterpreterBackend(GpuRules):
+    device = torch.device("cpu")
+
+    def allocate(self, shape, strides, dtype):
+        return torch.empty_strided(shape, strides, dtype=dtype)
+
+    def prepare(self, kernel):
+        template, integers = kernel.template()
+        function, parameters = interpreted(template)
+        values = evaluate(parameters, integers, 64 if kernel.wide else 32)
+
+        def launch(*operands):
+            # An unused operand is 0, which the interpreter would take for a 32-bit integer.
+            addresses = [address or 1 << 40 for address in operands]
+            with np.errstate(all="ignore"):
+                function[(programs(kernel),)](*addresses, *values)
+
+        return launch
