@@ -70,7 +70,9 @@ class Stager:
         for number, step in reversed(list(enumerate(self.passes))):
             windows, _ = canonical(step.windows, dense_strides([w.length for w in step.windows]))
             job = self._adjoint(self._job(number, windows, ()), number)
-            algorithm = "spread" if step.algorithm == "reduce" else step.algorithm
+            # A tile of wide windows side by side would store each thread's results far apart.
+            wide = len(windows) == 1 and windows[0].stride > 4 and windows[0].is_partition()
+            algorithm = "spread" if step.algorithm == "reduce" or wide else step.algorithm
             if algorithm == "slide" and isinstance(job, Route):
                 algorithm, job = ("spread", job) if job.absolute else ("slide", _runs(job))
             stages.append(self._stage(number, algorithm, job, ALIGNMENT))

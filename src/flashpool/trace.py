@@ -145,6 +145,11 @@ def ceil_div(dividend: Number, divisor: Number) -> Number:
     return (dividend + (divisor - 1)) // divisor
 
 
+def ceil_power(number: int) -> int:
+    """The least power of two that is no smaller."""
+    return 1 << (number - 1).bit_length()
+
+
 def unravel(flat: Number, extents: Sequence[Number]) -> list[Number]:
     """Row-major coordinates. The first takes what is left, so it may pass its extent."""
     coordinates: list[Number] = [0] * len(extents)

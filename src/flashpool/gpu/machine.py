@@ -14,15 +14,16 @@ from typing import Any
 import torch
 
 from flashpool.kernels.base import OPERANDS, Threads
-from flashpool.trace import Machine, Number, Pointer, Value, every, minimum, unravel, weave, within
+from flashpool.trace import Machine, Number, Pointer, Value, ceil_power, every, minimum, unravel, weave, where, within
 
 ACCESS_BYTES = 16  # the widest load or store
+WARP = 32
 
 _SPELLINGS = {
     "add": "{} + {}",
     "sub": "{} - {}",
     "mul": "{} * {}",
-    "floordiv": "{} // {}",
+    "floordiv": "({}.to({unsigned}) // {}.to({unsigned})).to({dtype})",
     "and": "{} & {}",
     "or": "{} | {}",
     "xor": "{} ^ {}",
@@ -58,6 +59,10 @@ def _spelled(dtype: torch.dtype) -> str:
     return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch", "tl")
 
 
+def _padded(items: Sequence[Any]) -> list[Any]:
+    return [*items, *[items[0]] * (ceil_power(len(items)) - len(items))]
+
+
 class TritonMachine(Machine):
     def __init__(self, threads: Threads, wide: bool) -> None:
         super().__init__(wide)
@@ -66,6 +71,7 @@ class TritonMachine(Machine):
         self._stores: list[str] = []
         self._indent = 1
         self._live: Number = True
+        self._thread = self._value(f"tl.arange(0, {threads.block})[:, None]", torch.int32)
 
     def source(self, name: str) -> str:
         """The function's text. Parameters that it does not use are dropped."""
@@ -91,7 +97,7 @@ class TritonMachine(Machine):
         if op == "div":
             exact = "tl.div_rn({}, {})" if dtype == torch.float32 else "{} / {}"
             return self._assign((exact if dtype.is_floating_point else "{} // {}").format(*refs))
-        unsigned = f"tl.uint{operands[0].dtype.itemsize * 8}" if op == "within" else ""
+        unsigned = f"tl.uint{operands[0].dtype.itemsize * 8}" if op in ("within", "floordiv") else ""
         fields = {"dtype": _spelled(dtype), "unsigned": unsigned, "block": block, "width": width}
         return self._assign(_SPELLINGS[op].format(*refs, **fields))
 
@@ -103,11 +109,13 @@ class TritonMachine(Machine):
 
     def grid(self, extents: Sequence[Number]) -> Iterator[list[Number]]:
         block, depth, group, spacing = self.threads
-        thread = self._value(f"tl.arange(0, {block})[:, None]", torch.int32)
+        thread = self._thread
         program = self._value("tl.program_id(0)", torch.int32).to(self.index)
         if group > 1:
             self.member = (thread // spacing) & (group - 1)
             thread = thread // (spacing * group) * spacing + (thread & (spacing - 1))
+        if group == block:
+            thread = 0  # so that what follows from the item is the same in every thread
         total = prod(extents)
         for turn in range(depth):
             item = (program * depth + turn) * (block // group) + thread
@@ -137,7 +145,11 @@ class TritonMachine(Machine):
             half = self.constant(0, other.dtype, other.width // 2)
             parts = [self.load(part, mask, half) for part in self._halves(address, half.width)]
             joined = weave([part.phase(i, half.width) for part in parts for i in range(half.width)])
-            return self.node("select", other.dtype, other.width, *self.spread_out(mask, joined, other))
+            return where(mask, joined, other)
+        if other.dtype in (torch.int8, torch.int16) and mask is not True:
+            # Triton packs a negative `other` wrongly for these types.
+            line = f"tl.load({self._addresses(address, other.width)}, {mask.ref})"
+            return where(mask, self._value(line, other.dtype, other.width), other)
         masked = "" if mask is True else f", {mask.ref}, {other.ref}"
         line = f"tl.load({self._addresses(address, other.width)}{masked})"
         return self._value(line, other.dtype, other.width)
@@ -164,17 +176,34 @@ class TritonMachine(Machine):
             (base + offsets.phase(i, width)).store(value.phase(i, width), mask.phase(i, width))
 
     def exchange(self, value: Value, bit: int) -> Value:
-        """The partner's bits are the pair's sum less one's own, which Triton sums by shuffles."""
-        block, distance = self.threads.block, self.threads.spacing << bit
+        block, distance, width = self.threads.block, self.threads.spacing << bit, value.width
+        if distance >= WARP:
+            partner = (self._thread ^ distance) * width
+            elements = [value.phase(i, width) for i in range(width)]
+            return weave(self.look_up([elements], [partner + i for i in range(width)]))
+        # The partner's bits are the pair's sum less one's own, and Triton sums by shuffles.
         carrier = torch.int64 if value.dtype.itemsize == 8 else torch.int32
         floating = value.dtype.is_floating_point
-        bits = value.view(carrier) if floating else value.to(carrier)
-        pairs = self._assign(
-            f"tl.reshape({self._rows(bits)}, {[block // distance // 2, 2, distance, value.width]})"
-        )
-        line = f"tl.reshape(pair_sum({pairs}, 1, True) - {pairs}, [{block}, {value.width}])"
-        theirs = self._value(line, carrier, value.width)
+        bits = self._rows(value.view(carrier) if floating else value.to(carrier))
+        pairs = self._assign(f"tl.reshape({bits}, {[block // distance // 2, 2, distance, width]})")
+        line = f"tl.reshape(pair_sum({pairs}, 1, True) - {pairs}, [{block}, {width}])"
+        theirs = self._value(line, carrier, width)
         return theirs.view(value.dtype) if floating else theirs.to(value.dtype)
+
+    def look_up(self, rows: Sequence[Sequence[Value]], places: Sequence[Value]) -> list[Value]:
+        """Reads other threads' values through shared memory.
+
+        The table is in the order (row, thread, column), with columns padded to a power of two.
+        """
+        block, dtype = self.threads.block, rows[0][0].dtype
+        padded = [_padded(row) for row in _padded(rows)]
+        table = self._rows(weave([value for row in padded for value in row]))
+        table = self._assign(f"tl.reshape({table}, {[block, len(padded), len(padded[0])]})")
+        table = self._assign(f"tl.reshape(tl.permute({table}, 1, 0, 2), [{table}.numel])")
+        index = weave(_padded(places)).to(torch.int32)
+        found = f"tl.gather({table}, tl.reshape({self._rows(index)}, [{block * index.width}]), 0)"
+        result = self._value(f"tl.reshape({found}, [{block}, {index.width}])", dtype, index.width)
+        return [result.phase(i, index.width) for i in range(len(places))]
 
     def declare(self, initial: Value) -> Value:
         return self._value(self._rows(initial), initial.dtype, initial.width)

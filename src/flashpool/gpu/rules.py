@@ -1,24 +1,26 @@
-"""The rules that set up each kernel on a GPU."""
+"""The rules that set up each kernel on a GPU. They come from sweeps on Hopper cards."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import gcd, isqrt, prod
 
 import torch
 
 from flashpool.backend import Backend
-from flashpool.gpu.machine import ACCESS_BYTES
+from flashpool.gpu.machine import ACCESS_BYTES, WARP
 from flashpool.gpu.slide import Slide
+from flashpool.gpu.staged import StagedTile
 from flashpool.kernels.base import Kernel, Runtime, Threads
-from flashpool.kernels.jobs import Job
+from flashpool.kernels.jobs import Job, Linear
 from flashpool.kernels.reduce import Reduce
 from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Spread
 from flashpool.kernels.tile import Tile, edges, steps
-from flashpool.trace import ceil_div, dot
+from flashpool.trace import ceil_div, ceil_power, dot
 
-BUSY_THREADS = 1 << 17  # about what it takes to saturate the memory of a large GPU
+BUSY_THREADS = 1 << 16  # with several loads each in flight, enough to saturate a large GPU
 
 
 class GpuRules(Backend):
@@ -36,72 +38,62 @@ class GpuRules(Backend):
         return gcd(length, _vector(dtype))
 
     def tile(self, job: Job, alignment: int) -> Kernel:
-        loads, stores = _access_widths(job, alignment)
-        last, periods = job.windows[-1], [1] * len(job.windows)
-        pooled = [axis for axis, window in enumerate(job.windows[:-1]) if window.pooled]
-        lanes = 1 if last.pooled else gcd(loads, stores)
-        if last.pooled:
-            source_step, target_step = steps(job, last)
-            periods[-1] = stores // gcd(stores, target_step)
-            if not job.backward:
-                periods[-1] = min(periods[-1], loads // gcd(loads, source_step))
-        for axis in pooled[-1:] if last.pooled else pooled[-2:]:
-            window = job.windows[axis]
-            if window.period == 1 and window.reach > window.stride:
-                periods[axis] = 4 if window.stride == 1 and last.pooled else 2
+        widths = _access_widths(job, alignment)
+        along_rows = job.windows[-1].pooled
+        periods, lanes = _row_patch(job, *widths) if along_rows else _channel_patch(job, gcd(*widths))
         moved = lanes * prod(n * w.stride for n, w in zip(periods, job.windows, strict=True))
-        depth = max(min(32 // (moved * job.reads.itemsize), 4), 1)
-        return tile_of(job, alignment, periods, lanes, Threads(depth=depth))
+        depth = 2 if moved * job.reads.itemsize < (16 if job.backward else 32) else 1
+        tile = tile_of(job, alignment, periods, lanes, Threads(depth=depth))
+        if along_rows and _stores_poorly(job, tile):
+            periods, width = _staged_patch(job), min(_vector(job.writes), 4)
+            return staged_of(job, alignment, periods, width) or tile
+        return tile
 
     def reduce(self, job: Job, alignment: int) -> Kernel:
         *outer, last = job.windows
-        width, realign, spacing = _source_width(job, alignment, _vector(job.reads)), False, 1
-        if not last.pooled:
-            width = gcd(width, last.length)
-            spacing = min(_ceil_power(last.length // width), 8)
-        elif last.dilation > 1 or last.size < 8:
-            width = 1
-        else:
-            edges = (last.size, last.stride, last.before) if last.period == 1 else (1,)
-            span = dot([window.length - 1 for window in job.windows], job.strides) + 1
-            widest = gcd(_vector(job.reads), alignment // job.reads.itemsize, span)
-            realign = job.strides[-1] == 1 and gcd(width, *edges) < widest
-            width = widest if realign else gcd(width, *edges)
+        width, realign = _reduce_loads(job, alignment)
         loads = [*(w.size for w in outer), ceil_div(last.size + (width - 1) * realign, width)]
         total = prod(loads)
-        if total <= 16 and width == 1:
+        if total <= 16 and width == 1 and last.period > 1:
             return Reduce(with_free_windows(job), width, tuple(loads), total)
         items = prod(job.target.extents) // (1 if last.pooled else width)
-        if last.pooled:
-            group = 2 if total <= 8 else 8 if total <= 64 else 32
-            group = 256 if total >= 512 and items * group < BUSY_THREADS else group
-        else:
-            group = next((n for n in (1, 8) if items * n >= BUSY_THREADS or total < 4 * n), 32)
-        trips = ceil_div(total, 4 * group)
-        block = Runtime(isqrt(trips) * 4 * group) if trips > 64 else 0
+        least = 4 if last.pooled and last.reach <= 2 * last.stride and total > 4 else 1
+        most = 4 if total <= 16 else 8 if total <= 64 else 32 if total <= 256 else 256
+        wanted = ceil_power(ceil_div(BUSY_THREADS * (2 if last.pooled else 1), items))
+        group = min(max(wanted, least), most, 256 if last.pooled else 32)
+        spacing = 1 if last.pooled or group == 1 else max(WARP // group, 4)
+        unroll = 2 if total <= 8 else 4 if last.pooled or total <= 16 else 8
+        trips = ceil_div(total, unroll * group)
+        block = Runtime(isqrt(trips) * unroll * group) if trips > 128 else 0
         threads = Threads(max(128, group * spacing), 1, group, spacing)
         free = tuple(Runtime(n) if w.pooled else 1 for n, w in zip(loads, job.windows, strict=True))
-        return Reduce(with_free_windows(job), width, free, 4, block, realign, threads=threads)
+        return Reduce(with_free_windows(job), width, free, unroll, block, realign, threads=threads)
 
     def spread(self, job: Job, alignment: int) -> Kernel:
         *outer, last = job.windows
         width = self.row_width(last.length, job.writes)
+        widest = self.row_width(prod(job.target.extents), job.writes)
+        wraps = last.pooled and 4 * width <= widest <= last.length
+        width = widest if wraps else width
         covers = [*(window.most_covers() for window in outer), last.most_covers(width)]
-        if last.pooled and last.is_partition() and last.size % width == 0:
+        if not last.pooled or (last.is_partition() and last.size % width == 0 and not wraps):
             covers[-1] = 1
         fixed = tuple(n if n <= 2 else Runtime(n) for n in covers)
-        return Spread(with_free_windows(job), width, fixed, threads=Threads(depth=2))
+        depth = {1: 4, 2: 2}.get(prod(covers) * (1 + wraps), 1)
+        return Spread(with_free_windows(job), width, fixed, wraps, threads=Threads(depth=depth))
 
     def slide(self, job: Job, alignment: int) -> Kernel:
         axis, window = next(pair for pair in enumerate(job.windows) if pair[1].pooled)
         loads, stores = _access_widths(job, alignment)
-        span = min(8 if window.size <= 512 else 16 if window.size <= 2048 else 32, window.size)
-        span = _ceil_power(span + 1) // 2
-        group = _ceil_power(window.size // span)
-        if job.windows[-1].pooled:
+        along_rows = job.windows[-1].pooled
+        span = min(_vector(job.reads), _vector(job.writes)) if along_rows else 16
+        span = max(span, ceil_power(window.size // (WARP if along_rows else 64)))
+        span = min(span, 8 if along_rows and window.size <= 2048 else 32, ceil_power(window.size + 1) // 2)
+        group = ceil_power(window.size // span)
+        if along_rows:
             lanes, runs, spacing = 1, (gcd(loads, span), gcd(stores, span)), 1
         else:
-            lanes, runs = gcd(loads, stores, 32 // span), (1, 1)
+            lanes, runs = gcd(loads, stores, max(32 // span, 1)), (1, 1)
             spacing = min(8, 512 // group)
         threads = Threads(max(128, group * spacing), 1, group, spacing)
         return Slide(with_fixed_windows(job), axis, span, lanes, *runs, threads=threads)
@@ -115,12 +107,101 @@ def tile_of(job: Job, alignment: int, periods: Sequence[int], lanes: int, thread
     return Tile(with_fixed_windows(job), *patch, threads=threads)
 
 
+def staged_of(job: Job, alignment: int, periods: Sequence[int], width: int) -> StagedTile | None:
+    """None if the patch or the rows do not suit staging."""
+    tile = tile_of(job, alignment, periods, 1, Threads())
+    across = tile.extents()[-1]
+    if len(periods) < 2 or prod(tile.patch[:-2]) > 1 or prod(tile.patch) > 64:
+        return None
+    if across > 120 or job.target.extents[-1] < width - 1:
+        return None
+    block = 128 if across <= 20 else 256
+    return StagedTile(**vars(replace(tile, threads=Threads(block, group=block))), width=width)
+
+
+def _sharing(job: Job) -> list[int]:
+    """The axes before the last along which neighbouring windows have taps in common."""
+    return [i for i, w in enumerate(job.windows[:-1]) if w.period == 1 and w.reach > w.stride]
+
+
+def _fitted(job: Job, axis: int, periods: int) -> int:
+    """Fewer periods where the axis is too short to use them all."""
+    count = job.windows[axis].count
+    while periods > 1 and ceil_div(count, periods) * periods > 1.3 * count:
+        periods //= 2
+    return periods
+
+
+def _channel_patch(job: Job, lanes: int) -> tuple[list[int], int]:
+    """Registers limit a patch of vectors, so a larger one gets narrower vectors."""
+    periods, sharing = [1] * len(job.windows), _sharing(job)
+    taps = prod(window.size for window in job.windows)
+    if not sharing:
+        return periods, lanes
+    if job.windows[sharing[-1]].stride > 1:
+        if taps <= 9 or job.backward or not job.saved:
+            periods[sharing[-2:][0]] = 2
+        return periods, min(lanes, 4) if job.backward and taps > 9 else lanes
+    shape = (8,) if len(sharing) == 1 else (4, 2) if taps <= 9 else (4, 1)
+    for axis, size in zip(sharing[-2:], shape, strict=True):
+        periods[axis] = _fitted(job, axis, size)
+    light = isinstance(job, Linear) and taps <= 9 and len(sharing) == 2
+    return periods, lanes if light else min(lanes, 4)
+
+
+def _row_patch(job: Job, loads: int, stores: int) -> tuple[list[int], int]:
+    periods, sharing, last = [1] * len(job.windows), _sharing(job), job.windows[-1]
+    source_step, target_step = steps(job, last)
+    periods[-1] = stores // gcd(stores, target_step)
+    if not job.backward and last.stride > 1:
+        periods[-1] = min(periods[-1], loads // gcd(loads, source_step), max(32 // last.stride, 1))
+        periods[-1] = ceil_power(periods[-1] + 1) // 2 if periods[-1] > 1 else 1
+    if periods[-1] == 1 and last.period == 1 and last.stride <= (2 if job.backward else 3):
+        periods[-1] = 2 if last.stride == 1 or not job.backward or stores > 1 else 1
+    taps, narrow = prod(w.size for w in job.windows), periods[-1] * source_step < 4 or loads < 4
+    for axis in sharing[-2:]:
+        if job.windows[axis].stride == 1:
+            one_thread_wide = job.target.extents[-1] * job.writes.itemsize <= ACCESS_BYTES
+            size = 2 if len(sharing) > 1 or one_thread_wide else 8 if narrow else 4
+        elif job.backward:
+            size = 2 if axis == sharing[-1] else 1
+        else:
+            size = 4 if taps <= 9 and (narrow or job.saved) else 1
+        periods[axis] = _fitted(job, axis, size)
+    return periods, 1
+
+
+def _stores_poorly(job: Job, tile: Tile) -> bool:
+    """Whether the stores are much of the traffic, and would bring few bytes to each line."""
+    if prod(job.target.extents) * 2 < prod(job.source.extents):
+        return False
+    stores, brought = tile.patch[-1] // tile.store_run, tile.store_run * job.writes.itemsize
+    return stores > 1 or brought < 4
+
+
+def _staged_patch(job: Job) -> list[int]:
+    periods = [1] * len(job.windows)
+    for axis in range(len(periods))[-2:]:
+        if job.windows[axis].pooled:
+            periods[axis] = _fitted(job, axis, max(4 // steps(job, job.windows[axis])[1], 1))
+    return periods
+
+
+def _reduce_loads(job: Job, alignment: int) -> tuple[int, bool]:
+    """Their width, and whether they must start before the window to be aligned."""
+    last, width = job.windows[-1], _source_width(job, alignment, _vector(job.reads))
+    if not last.pooled:
+        return width, False
+    if last.dilation > 1 or last.size < 8 or job.strides[-1] != 1:
+        return 1, False
+    width = gcd(width, last.size, last.stride, last.before) if last.period == 1 else 1
+    span = dot([window.length - 1 for window in job.windows], job.strides) + 1
+    widest = gcd(_vector(job.reads), alignment // job.reads.itemsize, span)
+    return max(width, widest), width < widest
+
+
 def _vector(dtype: torch.dtype) -> int:
     return min(ACCESS_BYTES // dtype.itemsize, 8)
-
-
-def _ceil_power(number: int) -> int:
-    return 1 << (number - 1).bit_length()
 
 
 def _source_width(job: Job, alignment: int, widest: int) -> int:

@@ -140,6 +140,11 @@ class Job(ABC):
     def leave(self, state: State, positions: Sequence[Number], first_label: Number) -> State:
         return state
 
+    def narrowed(self, fields: State) -> State:
+        """The fields in the dtypes that they are stored in, unless `store` still computes."""
+        dtypes = (torch.uint8 if self.writes == torch.bool else self.writes, self.saved)
+        return tuple(value.to(dtype) for value, dtype in zip(fields, dtypes, strict=False) if dtype)
+
     def store(self, access: Access, fields: State) -> None:
         access.store("target", self.writes, fields[0])
         if self.saved is not None and not self.backward:
@@ -279,6 +284,9 @@ class Share(Linear):
     def enter(self, fields: State, positions: Sequence[Number], label: Number) -> State:
         return (self.divide(fields[0], [*self.divisors(positions), self.divisor]) * self.gain,)
 
+    def narrowed(self, fields: State) -> State:
+        return super().narrowed(fields) if self.exponent == 1 else fields
+
     def store(self, access: Access, fields: State) -> None:
         (total,) = fields
         if self.exponent != 1:
@@ -305,10 +313,13 @@ class Route(Job):
         gradient, winner = fields
         return (where(winner.equals(label), gradient, 0),)
 
-    def credit(self, total: State, fields: State, label: Number) -> State:
+    def credit(self, total: State, fields: State, label: Number, held: Number = True) -> State:
         """`enter` and `combine` at once, which is one predicated addition."""
         gradient, winner = fields
-        return (where(winner.equals(label), total[0] + gradient, total[0]),)
+        return (where(every(winner.equals(label), held), total[0] + gradient, total[0]),)
+
+    def narrowed(self, fields: State) -> State:
+        return fields if self.absolute else super().narrowed(fields)
 
     def store(self, access: Access, fields: State) -> None:
         (total,) = fields

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import prod
 
-from flashpool.kernels.jobs import Access, Job, JobKernel
+from flashpool.kernels.jobs import Access, JobKernel, Route
 from flashpool.trace import (
     Machine,
     Number,
+    State,
     Variable,
+    maximum,
+    minimum,
+    unravel,
     ceil_div,
     dot,
     every,
@@ -16,49 +21,77 @@ from flashpool.trace import (
     where,
     within,
 )
+from flashpool.windows import Window
 
 
 @dataclass(frozen=True)
 class Spread(JobKernel):
     width: int  # inputs per thread, along the last axis
     covers: tuple[int, ...]  # the most windows that meet those inputs, along each axis
+    wraps: bool = False  # whether they may run on into the next row, so as to be aligned
 
     def extents(self) -> list[Number]:
         *outer, last = self.job.target.extents
-        return [*outer, ceil_div(last, self.width)]
+        return [prod([*outer, last]) // self.width] if self.wraps else [*outer, ceil_div(last, self.width)]
 
     def work(self, machine: Machine, item: list[Number]) -> None:
-        job, width = self.job, self.width
+        job, width, target = self.job, self.width, self.job.target
         item[-1] = item[-1] * width
-        inside = machine.inside(item[-1], width, job.target.extents[-1])
         total = Variable(job.nothing(machine, width))
+        if self.wraps:
+            below = unravel(item[0] + (width - 1), target.extents)
+            below[-1] -= width - 1
+            self._collect(machine, unravel(item[0], target.extents), total, True)
+            self._collect(machine, below, total, below[-1] < 0)
+            job.store(Access(machine, item, width, True), total.get())
+        else:
+            self._collect(machine, item, total, True)
+            inside = machine.inside(item[-1], width, target.extents[-1])
+            job.store(Access(machine, [dot(item, target.strides)], width, inside), total.get())
+
+    def _collect(self, machine: Machine, at: list[Number], total: Variable, wanted: Number) -> None:
+        """Adds what the inputs from `at` on get from each window that holds them."""
+        job, width = self.job, self.width
 
         def visit(outputs: list[Number], taps: list[Number], wanted: Number, held: Number) -> None:
             axis = len(outputs)
-            if axis == len(item):
+            if axis == len(at):
                 steps = [dot(outputs, job.source.strides)]
                 if job.windows[-1].pooled:  # one output, of which some lanes get a share
                     access = Access(machine, steps, 1, wanted)
                 else:
+                    inside = machine.inside(at[-1], width, job.target.extents[-1])
                     access = Access(machine, steps, width, every(wanted, inside))
-                (share,) = job.enter(job.load(access), outputs, dot(taps, job.place_values))
-                (before,) = total.get()
-                total.set((where(held, before + share, before),))
+                total.set(self._add(total.get(), job.load(access), outputs, taps, held))
                 return
-            window, position = job.windows[axis], item[axis]
+            window, position = job.windows[axis], at[axis]
             if not window.pooled:
                 visit([*outputs, position], [*taps, 0], wanted, held)
                 return
-            lanes = width if axis == len(item) - 1 else 1
+            lanes = width if axis == len(at) - 1 else 1
             first, last = window.first_cover(position), window.last_cover(position + (lanes - 1))
             for trip, covering in machine.upto(last + 1 - first, self.covers[axis]):
                 output = first + trip
-                tap = machine.ramp(position - window.start(output), lanes)
-                holds = lanes == 1 or within(tap, window.stop(output) - window.start(output))
+                tap, holds = machine.ramp(position - window.start(output), lanes), True
+                if lanes > 1:
+                    holds = self._holds(machine, window, output, position)
                 if not is_one(window.dilation):
                     tap, between = divmod(where(holds, tap, 0), window.dilation)
                     holds = every(holds, between.equals(0))
                 visit([*outputs, output], [*taps, tap], every(wanted, covering), every(held, holds))
 
-        visit([], [], True, True)
-        job.store(Access(machine, [dot(item, job.target.strides)], width, inside), total.get())
+        visit([], [], wanted, True)
+
+    def _holds(self, machine: Machine, window: Window, output: Number, position: Number) -> Number:
+        start, stop = window.start(output), window.stop(output)
+        if self.wraps:  # lanes beyond the row's ends belong to other rows
+            start, stop = maximum(start, 0), minimum(stop, window.length)
+        return within(machine.ramp(position - start, self.width), stop - start)
+
+    def _add(
+        self, total: State, fields: State, outputs: list[Number], taps: list[Number], held: Number
+    ) -> State:
+        job = self.job
+        if isinstance(job, Route):
+            return job.credit(total, fields, dot(taps, job.place_values), held)
+        return (where(held, total[0] + job.enter(fields, outputs, 0)[0], total[0]),)

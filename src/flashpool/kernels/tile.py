@@ -32,37 +32,59 @@ class Tile(JobKernel):
     store_run: int
     edges: tuple[Edge, ...]
 
+    @property
+    def patch(self) -> list[int]:
+        """Its extents in the target."""
+        return _times(self.periods, [steps(self.job, window)[1] for window in self.job.windows])
+
     def extents(self) -> list[Number]:
         return [ceil_div(*pair) for pair in zip(self._totals(), self._sizes(), strict=True)]
 
     def work(self, machine: Machine, item: list[Number]) -> None:
+        target, results = self.compute(machine, item)
+        for row, states in results.items():
+            target.write(row, states, self._owns(item, row))
+
+    def compute(
+        self, machine: Machine, item: list[Number]
+    ) -> tuple[Patch, dict[Coordinates, list[State]]]:
+        """The patch's place in the target, and the fields for each of its rows."""
         job, lanes = self.job, self.lanes
-        backs, source_safe, target_safe = zip(*self.edges, strict=True)
-        nominal = _times(item, self._sizes())
-        ends = [total - size for total, size in zip(self._totals(), self._sizes(), strict=True)]
-        first = [minimum(at, end) if back else at for at, end, back in zip(nominal, ends, backs, strict=True)]
-        source_steps, target_steps = zip(*(steps(job, window) for window in job.windows), strict=True)
+        _, source_safe, target_safe = zip(*self.edges, strict=True)
+        source_steps, target_steps = zip(*(steps(job, w) for w in job.windows), strict=True)
+        first = [self.first_period(axis, number) for axis, number in enumerate(item)]
         source_at, target_at = _times(first, source_steps), _times(first, target_steps)
         source = Patch(machine, job, job.source, source_at, lanes, self.load_run, source_safe)
         target = Patch(machine, job, job.target, target_at, lanes, self.store_run, target_safe)
-        shape = _times(self.periods, target_steps)
-        tables = [[_sources(job, w, at) for at in range(n)] for w, n in zip(job.windows, shape, strict=True)]
+        tables = [
+            [_sources(job, window, at) for at in range(size)]
+            for window, size in zip(job.windows, self.patch, strict=True)
+        ]
         read = source.reader(column for sources in tables[-1] for column in sources)
-        compute = (_routed if isinstance(job, Route) else _separable)(source, read, tables)
+        fold = (_routed if isinstance(job, Route) else _separable)(source, read, tables)
 
         def result(at: Coordinates) -> State:
             if not all(table[step] for table, step in zip(tables, at, strict=True)):
                 return job.nothing(machine, lanes)  # an input that no window holds
             starts = [window.start(step) for window, step in zip(job.windows, at, strict=True)]
-            return job.leave(compute(at), target.positions(at), _label(job, starts))
+            return job.leave(fold(at), target.positions(at), _label(job, starts))
 
-        def is_own(row: Coordinates) -> Number:
-            """A sum rounds by its place in the patch, so only one of two patches may store it."""
-            shared = [axis for axis in range(len(row)) if backs[axis] and isinstance(job, Linear)]
-            return every(*(nominal[i] - first[i] <= row[i] // target_steps[i] for i in shared))
+        *rows, columns = map(range, self.patch)
+        return target, {row: [result((*row, x)) for x in columns] for row in product(*rows)}
 
-        for row in product(*map(range, shape[:-1])):
-            target.write(row, [result((*row, column)) for column in range(shape[-1])], is_own(row))
+    def first_period(self, axis: int, number: Number) -> Number:
+        size = self._sizes()[axis]
+        back = self.edges[axis].steps_back
+        return minimum(number * size, self._totals()[axis] - size) if back else number * size
+
+    def _owns(self, item: list[Number], row: Coordinates) -> Number:
+        """A sum rounds by its place in the patch, so of two that overlap only one may store it."""
+        conditions = []
+        for axis, at in enumerate(row):
+            if self.edges[axis].steps_back and isinstance(self.job, Linear):
+                overlap = item[axis] * self.periods[axis] - self.first_period(axis, item[axis])
+                conditions.append(overlap <= at * self.periods[axis] // self.patch[axis])
+        return every(*conditions)
 
     def _sizes(self) -> list[int]:
         return [*self.periods[:-1], self.periods[-1] * self.lanes]
