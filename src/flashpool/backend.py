@@ -23,6 +23,7 @@ Launch: TypeAlias = Callable[[int, int, int, int], object]
 class Backend(ABC):
     device: torch.device
     needs_dense_rows: bool  # whether a source's fastest axis must have stride 1
+    claims_in_order: bool  # see `Machine.claim`
 
     @abstractmethod
     def allocate(

@@ -35,6 +35,11 @@ def is_plain(tensor: object) -> bool:
     )
 
 
+def is_bare(gradient: Tensor) -> bool:
+    """Whether a backward may go straight to the kernels: it is neither batched nor recorded."""
+    return is_plain(gradient) and not (torch.is_grad_enabled() or is_legacy_batchedtensor(gradient))
+
+
 def runner(schedule: Schedule, trains: bool) -> Callable[[Tensor], Any]:
     if trains:
         return partial(_apply, schedule)
@@ -62,7 +67,7 @@ class Pooling(torch.autograd.Function):
         schedule, (saved, input) = ctx.schedule, ctx.saved_tensors
         if gradient is None:
             return None, None
-        if is_plain(gradient) and not (torch.is_grad_enabled() or is_legacy_batchedtensor(gradient)):
+        if is_bare(gradient):
             return None, schedule.backward(gradient, saved, input)
         geometry = schedule.shape, schedule.channels_last
         return None, differentiable_backward(schedule.pool, gradient, saved, input, *geometry)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, Concatenate, ParamSpec, Protocol
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -23,6 +23,7 @@ from flashpool.routing import may_autocast, route
 from flashpool.schedule import CACHED_SCHEDULES, cached_schedule
 
 P = ParamSpec("P")
+Cache = TypeVar("Cache")
 
 
 class Function(Protocol[P]):
@@ -44,6 +45,7 @@ def pooling(
     def pool_of(*args: P.args, **kwargs: P.kwargs) -> Pool:
         return parse(reduction, rank, *args, **kwargs)
 
+    @cached
     @lru_cache(CACHED_SCHEDULES, typed=True)
     def look_up(input: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> Any:
         *_, device, _, trains = input
@@ -70,8 +72,13 @@ def pooling(
             raise in_context(name, error) from None
 
     PARSERS[name] = pool_of
-    _caches.append(look_up)
     return publish(function, name, parse)
+
+
+def cached(cache: Cache) -> Cache:
+    """Has `forget_schedules` clear this `lru_cache` too."""
+    _caches.append(cache)
+    return cache
 
 
 def forget_schedules() -> None:
@@ -84,7 +91,7 @@ def publish(function: Any, name: str, parse: Callable[..., Any]) -> Any:
     """Gives the function its name, and the signature and docstring of its parser."""
     signature = inspect.signature(parse)
     input = inspect.Parameter("input", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation="Tensor")
-    parameters = [input, *(p for p in list(signature.parameters.values())[2:] if p.name != "input")]
+    parameters = [input, *list(signature.parameters.values())[2:]]
     function.__signature__ = inspect.Signature(parameters)
     function.__name__ = function.__qualname__ = name
     function.__module__, function.__doc__ = "flashpool.functional", parse.__doc__

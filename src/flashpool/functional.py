@@ -5,6 +5,7 @@ Each function's parameters and documentation are those of its parser in `flashpo
 
 from flashpool import arguments
 from flashpool.entry import pooling
+from flashpool.unpool import unpooling
 
 max_pool1d = pooling("max_pool1d", "max", 1, arguments.extremes)
 """The maximum of each 1-d window, and optionally where it is."""
@@ -68,3 +69,10 @@ adaptive_max_pool2d_with_indices = pooling("adaptive_max_pool2d_with_indices", "
 """The maximum of each of `output_size` 2-d bins and where it is."""
 adaptive_max_pool3d_with_indices = pooling("adaptive_max_pool3d_with_indices", "max", 3, arguments.bins_with_indices)
 """The maximum of each of `output_size` 3-d bins and where it is."""
+
+max_unpool1d = unpooling("max_unpool1d", 1)
+"""Zeros, with each input at its index in a 1-d plane."""
+max_unpool2d = unpooling("max_unpool2d", 2)
+"""Zeros, with each input at its index in a 2-d plane."""
+max_unpool3d = unpooling("max_unpool3d", 3)
+"""Zeros, with each input at its index in a 3-d plane."""

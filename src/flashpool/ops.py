@@ -19,7 +19,7 @@ from flashpool.kernels.jobs import widened
 from flashpool.layout import is_channels_last, strides_in_format
 from flashpool.passes import ONE_PASS_TAPS
 from flashpool.pool import Pool
-from flashpool.schedule import Schedule, cached_schedule, schedule_for
+from flashpool.schedule import Schedule, cached_schedule, dense, schedule_for
 
 _POOL = (
     "str reduction, SymInt[] size, SymInt[] stride, SymInt[] dilation, SymInt[] padding, "
@@ -140,7 +140,7 @@ def _schedule(pool: Pool, like: Tensor, shape: Sequence[int], channels_last: boo
 
 
 def _as_saved(schedule: Schedule, saved: Tensor) -> Tensor:
-    return schedule.dense(saved, schedule.output_strides) if saved.dim() > 1 else saved
+    return dense(schedule.backend, saved, schedule.output_strides) if saved.dim() > 1 else saved
 
 
 def _backward_fake(

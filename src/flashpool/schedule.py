@@ -8,7 +8,7 @@ from math import prod
 import torch
 
 from flashpool import backend as backends
-from flashpool.backend import ALIGNMENT
+from flashpool.backend import ALIGNMENT, Backend
 from flashpool.errors import PoolError
 from flashpool.layout import (
     canonical,
@@ -113,7 +113,7 @@ class Schedule:
         if output is None:
             output = self._allocate(self.output_shape, self.output_strides, self.dtype)
         if self.copies:
-            input = self.dense(input, self.gradient_strides)
+            input = dense(self.backend, input, self.gradient_strides)
         self.forward_program(input, output, 0 if saved is None else saved.data_ptr())
         return output
 
@@ -136,17 +136,19 @@ class Schedule:
             into = self._allocate(self.shape, self.gradient_strides, self.dtype)
         if self.stager is None:
             return into.zero_()
-        gradient = self.dense(gradient, self.output_strides)
+        gradient = dense(self.backend, gradient, self.output_strides)
         if input is not None:
-            input = self.dense(input, self.gradient_strides)
+            input = dense(self.backend, input, self.gradient_strides)
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (saved, input)]
         self.backward_program(gradient, into, *addresses)
         return into
 
-    def dense(self, tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-        if is_ready(tensor, strides):
-            return tensor
-        return self._allocate(tuple(tensor.shape), strides, tensor.dtype).copy_(tensor.detach())
+
+def dense(backend: Backend, tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """The tensor, or a copy of it, with these strides and aligned."""
+    if is_ready(tensor, strides):
+        return tensor
+    return backend.allocate(tuple(tensor.shape), strides, tensor.dtype).copy_(tensor.detach())
 
 
 def is_ready(tensor: torch.Tensor, strides: tuple[int, ...]) -> bool:

@@ -310,6 +310,10 @@ class Machine(ABC):
         """The elements in two sets of equal size, whichever is cheapest."""
         return value.phase(0, 2), value.phase(1, 2)
 
+    def touch(self, base: Pointer, count: Number) -> None:
+        """A hint that all of these elements will be needed, a few at a time."""
+        raise NotImplementedError(f"{type(self).__name__} takes no such hint")
+
     def exchange(self, value: Value, bit: int) -> Value:
         """The value held by the member of the group whose number differs in `bit`."""
         raise NotImplementedError(f"{type(self).__name__} has no groups of threads")
@@ -351,6 +355,13 @@ class Machine(ABC):
 
     @abstractmethod
     def scatter(self, base: Pointer, offsets: Value, value: Value, mask: Value) -> None: ...
+
+    @abstractmethod
+    def claim(self, base: Pointer, offsets: Value, value: Value, mask: Value) -> None:
+        """A scatter in which the greatest value stays.
+
+        Where the back end `claims_in_order`, one thread must make all rival claims, ascending.
+        """
 
     @abstractmethod
     def declare(self, initial: Value) -> Value: ...

@@ -21,7 +21,7 @@ from flashpool.trace import ceil_div
 
 class CpuBackend(Backend):
     device = torch.device("cpu")
-    needs_dense_rows = True
+    needs_dense_rows = claims_in_order = True
     allocate = staticmethod(launch.allocate)
 
     def __init__(self, host: Host | None = None) -> None:

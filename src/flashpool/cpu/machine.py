@@ -118,6 +118,8 @@ class LlvmMachine(Machine):
         arguments = value.ref, self._addresses(base, offsets), mask.ref
         self._memory.intrinsic("scatter", ir.VoidType(), 2, *arguments)
 
+    claim = scatter  # whose lanes are stored in order
+
     def declare(self, initial: Value) -> Value:
         cell = Value(self, self._allocate(initial.ref.type), initial.dtype, initial.width)
         self.write(cell, initial)

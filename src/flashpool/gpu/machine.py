@@ -14,9 +14,10 @@ from typing import Any
 import torch
 
 from flashpool.kernels.base import OPERANDS, Threads
-from flashpool.trace import Machine, Number, Pointer, Value, ceil_power, every, minimum, unravel, weave, where, within
+from flashpool.trace import Machine, Number, Pointer, Value, ceil_div, ceil_power, every, minimum, unravel, weave, where, within
 
 ACCESS_BYTES = 16  # the widest load or store
+SECTOR_BYTES = 32
 WARP = 32
 
 _SPELLINGS = {
@@ -72,14 +73,18 @@ class TritonMachine(Machine):
         self._indent = 1
         self._live: Number = True
         self._thread = self._value(f"tl.arange(0, {threads.block})[:, None]", torch.int32)
+        self._program = self._value("tl.program_id(0)", torch.int32).to(self.index)
 
     def source(self, name: str) -> str:
         """The function's text. Parameters that it does not use are dropped."""
         # Stores come last: Triton cannot move a load above a store that might overlap it.
         body = "\n".join([*self._lines, *(f"    {line}" for line in self._stores)])
         used = sorted(set(map(int, re.findall(r"\bn(\d+)\b", body))))
-        self.parameters = [self.parameters[number] for number in used]
-        return f"def {name}({', '.join([*OPERANDS, *(f'n{number}' for number in used)])}):\n{body}\n"
+        # Triton builds a launcher for each signature, which takes as long as a kernel does.
+        spare = range(-len(used) % 8)
+        self.parameters = [self.parameters[n] for n in used] + [lambda _: 0 for _ in spare]
+        names = [*OPERANDS, *(f"n{n}" for n in used), *(f"unused{n}" for n in spare)]
+        return f"def {name}({', '.join(names)}):\n{body}\n"
 
     def emit(self, op: str, dtype: torch.dtype, width: int, *operands: Any) -> str:
         block = self.threads.block
@@ -110,7 +115,6 @@ class TritonMachine(Machine):
     def grid(self, extents: Sequence[Number]) -> Iterator[list[Number]]:
         block, depth, group, spacing = self.threads
         thread = self._thread
-        program = self._value("tl.program_id(0)", torch.int32).to(self.index)
         if group > 1:
             self.member = (thread // spacing) & (group - 1)
             thread = thread // (spacing * group) * spacing + (thread & (spacing - 1))
@@ -118,7 +122,7 @@ class TritonMachine(Machine):
             thread = 0  # so that what follows from the item is the same in every thread
         total = prod(extents)
         for turn in range(depth):
-            item = (program * depth + turn) * (block // group) + thread
+            item = (self._program * depth + turn) * (block // group) + thread
             self._live = item < total  # spare threads repeat the last item and store nothing
             yield unravel(minimum(item, total - 1), extents)
 
@@ -174,6 +178,19 @@ class TritonMachine(Machine):
         width = offsets.width
         for i in range(width):
             (base + offsets.phase(i, width)).store(value.phase(i, width), mask.phase(i, width))
+
+    def claim(self, base: Pointer, offsets: Value, value: Value, mask: Value) -> None:
+        for i in range(offsets.width):
+            offset, mine, wanted = (each.phase(i, offsets.width) for each in (offsets, value, mask))
+            operands = self._addresses((base + offset).address, 1), self._rows(mine), (self._live & wanted).ref
+            self._stores.append("tl.atomic_max({}, {}, {}, sem='relaxed')".format(*operands))
+
+    def touch(self, base: Pointer, count: Number) -> None:
+        """The first threads of the grid load a sector each, which brings it into L2."""
+        step = SECTOR_BYTES // base.address.dtype.itemsize
+        sector = self._program * self.threads.block + self._thread
+        address = self._addresses((base + sector * step).address, 1)
+        self._write(f"tl.load({address}, {(sector < ceil_div(count, step)).ref}, volatile=True)")
 
     def exchange(self, value: Value, bit: int) -> Value:
         block, distance, width = self.threads.block, self.threads.spacing << bit, value.width

@@ -20,11 +20,11 @@ from flashpool.kernels.spread import Spread
 from flashpool.kernels.tile import Tile, edges, steps
 from flashpool.trace import ceil_div, ceil_power, dot
 
-BUSY_THREADS = 1 << 16  # with several loads each in flight, enough to saturate a large GPU
+BUSY_THREADS = 1 << 17  # with several loads each in flight, enough to saturate a large GPU
 
 
 class GpuRules(Backend):
-    needs_dense_rows = False
+    needs_dense_rows = claims_in_order = False
 
     def slide_sizes(self, along_rows: bool) -> range:
         return range(17, 8193)
@@ -44,10 +44,10 @@ class GpuRules(Backend):
         moved = lanes * prod(n * w.stride for n, w in zip(periods, job.windows, strict=True))
         depth = 2 if moved * job.reads.itemsize < (16 if job.backward else 32) else 1
         tile = tile_of(job, alignment, periods, lanes, Threads(depth=depth))
-        if along_rows and _stores_poorly(job, tile):
-            periods, width = _staged_patch(job), min(_vector(job.writes), 4)
-            return staged_of(job, alignment, periods, width) or tile
-        return tile
+        if along_rows and _stores_poorly(job, widths[1]):
+            width = min(_vector(job.writes), ceil_power(job.target.extents[-1] + 2) // 2)
+            tile = staged_of(job, alignment, _staged_patch(job), width) or tile
+        return replace(tile, preloads=_preloads(job))
 
     def reduce(self, job: Job, alignment: int) -> Kernel:
         *outer, last = job.windows
@@ -57,12 +57,14 @@ class GpuRules(Backend):
         if total <= 16 and width == 1 and last.period > 1:
             return Reduce(with_free_windows(job), width, tuple(loads), total)
         items = prod(job.target.extents) // (1 if last.pooled else width)
-        least = 4 if last.pooled and last.reach <= 2 * last.stride and total > 4 else 1
         most = 4 if total <= 16 else 8 if total <= 64 else 32 if total <= 256 else 256
-        wanted = ceil_power(ceil_div(BUSY_THREADS * (2 if last.pooled else 1), items))
+        apart = last.reach <= 2 * last.stride  # else neighbours share their loads in L1
+        least = 1 if total <= 4 or not apart else 16 if last.pooled else 4
+        wanted = ceil_power(ceil_div(BUSY_THREADS, items))
         group = min(max(wanted, least), most, 256 if last.pooled else 32)
-        spacing = 1 if last.pooled or group == 1 else max(WARP // group, 4)
-        unroll = 2 if total <= 8 else 4 if last.pooled or total <= 16 else 8
+        spacing = 1 if last.pooled or group == 1 else min(8, ceil_power(last.length // width))
+        several_axes = sum(window.pooled for window in job.windows) > 1
+        unroll = 2 if total <= 8 or several_axes else 4 if last.pooled or total <= 16 else 8
         trips = ceil_div(total, unroll * group)
         block = Runtime(isqrt(trips) * unroll * group) if trips > 128 else 0
         threads = Threads(max(128, group * spacing), 1, group, spacing)
@@ -79,22 +81,23 @@ class GpuRules(Backend):
         if not last.pooled or (last.is_partition() and last.size % width == 0 and not wraps):
             covers[-1] = 1
         fixed = tuple(n if n <= 2 else Runtime(n) for n in covers)
-        depth = {1: 4, 2: 2}.get(prod(covers) * (1 + wraps), 1)
-        return Spread(with_free_windows(job), width, fixed, wraps, threads=Threads(depth=depth))
+        depth = 2 if prod(covers) * (1 + wraps) <= 2 else 1
+        settings = {"threads": Threads(depth=depth), "preloads": _preloads(job)}
+        return Spread(with_free_windows(job), width, fixed, wraps, **settings)  # type: ignore[arg-type]
 
     def slide(self, job: Job, alignment: int) -> Kernel:
         axis, window = next(pair for pair in enumerate(job.windows) if pair[1].pooled)
         loads, stores = _access_widths(job, alignment)
         along_rows = job.windows[-1].pooled
-        span = min(_vector(job.reads), _vector(job.writes)) if along_rows else 16
-        span = max(span, ceil_power(window.size // (WARP if along_rows else 64)))
-        span = min(span, 8 if along_rows and window.size <= 2048 else 32, ceil_power(window.size + 1) // 2)
+        span = min(_vector(job.reads), _vector(job.writes)) if along_rows else 8
+        span = max(span, ceil_power(ceil_div(window.size, 256 if along_rows else 32)))
+        span = min(span, 32 if window.size > 2048 else 16, ceil_power(window.size + 1) // 2)
         group = ceil_power(window.size // span)
         if along_rows:
             lanes, runs, spacing = 1, (gcd(loads, span), gcd(stores, span)), 1
         else:
             lanes, runs = gcd(loads, stores, max(32 // span, 1)), (1, 1)
-            spacing = min(8, 512 // group)
+            spacing = min(max(256 // group, 8), 512 // group, WARP // min(lanes, 2))
         threads = Threads(max(128, group * spacing), 1, group, spacing)
         return Slide(with_fixed_windows(job), axis, span, lanes, *runs, threads=threads)
 
@@ -156,35 +159,43 @@ def _row_patch(job: Job, loads: int, stores: int) -> tuple[list[int], int]:
     if not job.backward and last.stride > 1:
         periods[-1] = min(periods[-1], loads // gcd(loads, source_step), max(32 // last.stride, 1))
         periods[-1] = ceil_power(periods[-1] + 1) // 2 if periods[-1] > 1 else 1
-    if periods[-1] == 1 and last.period == 1 and last.stride <= (2 if job.backward else 3):
-        periods[-1] = 2 if last.stride == 1 or not job.backward or stores > 1 else 1
+    if periods[-1] == 1 and last.period == 1 and last.stride <= 3:
+        # Two results side by side share their loads, which pays if they can share a store too.
+        if stores > 1 or last.stride == 1 or not (job.backward or sharing):
+            periods[-1] = 2
     taps, narrow = prod(w.size for w in job.windows), periods[-1] * source_step < 4 or loads < 4
     for axis in sharing[-2:]:
         if job.windows[axis].stride == 1:
             one_thread_wide = job.target.extents[-1] * job.writes.itemsize <= ACCESS_BYTES
             size = 2 if len(sharing) > 1 or one_thread_wide else 8 if narrow else 4
         elif job.backward:
-            size = 2 if axis == sharing[-1] else 1
+            size = 1 if axis != sharing[-1] else 4 if stores < 4 and taps <= 9 else 2
         else:
             size = 4 if taps <= 9 and (narrow or job.saved) else 1
         periods[axis] = _fitted(job, axis, size)
     return periods, 1
 
 
-def _stores_poorly(job: Job, tile: Tile) -> bool:
+def _stores_poorly(job: Job, stores: int) -> bool:
     """Whether the stores are much of the traffic, and would bring few bytes to each line."""
     if prod(job.target.extents) * 2 < prod(job.source.extents):
         return False
-    stores, brought = tile.patch[-1] // tile.store_run, tile.store_run * job.writes.itemsize
-    return stores > 1 or brought < 4
+    return stores * job.writes.itemsize < 4 or stores % steps(job, job.windows[-1])[1] > 0
 
 
 def _staged_patch(job: Job) -> list[int]:
-    periods = [1] * len(job.windows)
-    for axis in range(len(periods))[-2:]:
+    periods, window = [1] * len(job.windows), job.windows[-1]
+    shape = (8, 4) if steps(job, window)[1] % 2 else (4, 8)
+    for axis, size in zip(reversed(range(len(periods))), reversed(shape), strict=False):
         if job.windows[axis].pooled:
-            periods[axis] = _fitted(job, axis, max(4 // steps(job, job.windows[axis])[1], 1))
+            periods[axis] = _fitted(job, axis, max(size // steps(job, job.windows[axis])[1], 1))
     return periods
+
+
+def _preloads(job: Job) -> bool:
+    """Whether the source is a small part of the traffic, and fits in L2 with room to spare."""
+    source, target = prod(job.source.extents), prod(job.target.extents)
+    return job.backward and 8 * source <= target and 1 << 15 < source * job.reads.itemsize <= 8 << 20
 
 
 def _reduce_loads(job: Job, alignment: int) -> tuple[int, bool]:

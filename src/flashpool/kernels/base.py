@@ -54,6 +54,9 @@ class Kernel(ABC):
     def work(self, machine: Machine, item: list[Number]) -> None:
         """Traces what a thread does for one work item."""
 
+    def begin(self, machine: Machine) -> None:  # noqa: B027
+        """Traces what a thread does before its first work item."""
+
     def template(self) -> tuple[Kernel, list[int]]:
         """What decides the machine code, and the integers that are left for run time."""
         integers: list[int] = []
@@ -69,6 +72,7 @@ class Kernel(ABC):
     def trace(self, machine: Machine) -> None:
         """Records a template on a machine."""
         kernel = _map_leaves(lambda x: machine.runtime(x.number) if type(x) is Slot else x, self)
+        kernel.begin(machine)
         for item in machine.grid(kernel.extents()):
             kernel.work(machine, item)
 

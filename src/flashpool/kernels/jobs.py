@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf, prod
 from typing import ClassVar
 
@@ -154,6 +154,8 @@ class Job(ABC):
 @dataclass(frozen=True)
 class JobKernel(Kernel):
     job: Job
+    # Whether to fetch a dense source at once: reads that trickle in among writes slow them all.
+    preloads: bool = field(default=False, kw_only=True)
 
     @property
     def name(self) -> str:
@@ -162,6 +164,12 @@ class JobKernel(Kernel):
     def cost(self) -> int:
         windows = self.job.windows
         return prod(max(w.length, w.count * min(w.size, 4)) for w in windows)
+
+    def begin(self, machine: Machine) -> None:
+        job = self.job
+        for operand, dtype in (("source", job.reads), ("saved", job.saved)):
+            if self.preloads and dtype:
+                machine.touch(machine.pointer(operand, dtype), prod(job.source.extents))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,197 @@
+"""Max unpooling: its arguments, its kernels' launches and its gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function
+
+from flashpool import backend as backends
+from flashpool.arguments import INDEX_DTYPES, Size, integers, strides
+from flashpool.arrays import from_array
+from flashpool.backend import DEVICE_TYPES, Launch
+from flashpool.eager import is_bare, is_plain
+from flashpool.entry import Function, cached, is_proxied, publish
+from flashpool.errors import PoolError, in_context
+from flashpool.kernels.base import Runtime
+from flashpool.kernels.unpool import Claim, Place, Reclaim, UnpoolKernel
+from flashpool.layout import is_channels_last, strides_in_format
+from flashpool.pool import FLOATS, LARGEST
+from flashpool.routing import autocast, check_strided, through_arrays
+from flashpool.schedule import CACHED_SCHEDULES, dense
+from flashpool.sharded import by_shard, is_sharded
+from flashpool.stages import NARROW
+
+_MOVED_AS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def max_unpool(
+    rank: int,
+    input: Any,
+    indices: Any,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    output_size: Sequence[int] | None = None,
+) -> Any:
+    """Zeros, with each input at its index. Of equal indices the last wins; -1 is skipped."""
+    if not isinstance(indices, Tensor):
+        indices, _ = from_array(indices, "indices")
+    if not isinstance(input, Tensor):
+        arguments = indices, kernel_size, stride, padding, output_size
+        return through_arrays(lambda tensor: max_unpool(rank, tensor, *arguments), input)
+    _check(rank, input, indices)
+    size = integers("kernel_size", kernel_size, rank)
+    geometry = size, strides(stride, size), integers("padding", padding, rank, least=0)
+    lengths = _lengths(input.shape[-rank:], *geometry, output_size)
+    if is_sharded(input):
+        return by_shard(partial(_unpool, lengths), lengths, input, indices)
+    return _unpool(lengths, autocast(input, "unpool", rank), indices)
+
+
+def unpooling(name: str, rank: int) -> Function[...]:
+    def function(input: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_proxied(input):
+            return handle_torch_function(function, (input,), input, *args, **kwargs)
+        try:
+            return max_unpool(rank, input, *args, **kwargs)
+        except (PoolError, TypeError) as error:
+            raise in_context(name, error) from None
+
+    return publish(function, name, max_unpool)
+
+
+def _check(rank: int, input: Tensor, indices: Tensor) -> None:
+    check_strided(input)
+    if input.dim() not in (rank + 1, rank + 2):
+        raise PoolError(f"input must have {rank + 1} or {rank + 2} dimensions, got {input.dim()}")
+    if input.dtype not in FLOATS:
+        raise PoolError(f"input dtype must be a float of 16 bits or more, got {input.dtype}")
+    if indices.dtype not in INDEX_DTYPES:
+        raise PoolError(f"indices dtype must be one of {INDEX_DTYPES}, got {indices.dtype}")
+    if indices.device != input.device:
+        raise PoolError(f"indices must be on the input's {input.device}, got {indices.device}")
+    if not torch.jit.is_tracing() and indices.shape != input.shape:
+        raise PoolError(
+            f"indices must have the input's shape {tuple(input.shape)}, got {tuple(indices.shape)}"
+        )
+
+
+def _lengths(
+    counts: Sequence[int],
+    size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    output_size: Sequence[int] | None,
+) -> tuple[int, ...]:
+    rank = len(size)
+    usual = [(counts[i] - 1) * stride[i] + size[i] - 2 * padding[i] for i in range(rank)]
+    if output_size is None:
+        lengths = tuple(usual)
+    elif len(output_size) not in (rank, rank + 2):
+        raise PoolError(f"output_size must have {rank} or {rank + 2} elements, got {output_size}")
+    else:
+        lengths = tuple(output_size[-rank:])
+    if torch.jit.is_tracing():
+        return lengths
+    lengths = integers("output_size", lengths, rank, least=0)
+    if any(abs(lengths[i] - usual[i]) >= stride[i] for i in range(rank)):
+        raise PoolError(
+            f"output_size must differ from {tuple(usual)} by less than the stride, got {lengths}"
+        )
+    return lengths
+
+
+def _unpool(lengths: tuple[int, ...], input: Tensor, indices: Tensor) -> Tensor:
+    ours = input.device.type in DEVICE_TYPES and is_plain(input) and is_plain(indices)
+    if ours and input.numel() and prod(lengths):
+        return Unpooling.apply(input, indices, lengths)
+    return _decomposed(lengths, input, indices)
+
+
+def _decomposed(lengths: Sequence[int], input: Tensor, indices: Tensor) -> Tensor:
+    """The kernels' two steps in aten operators, with a spare output for the indices to skip."""
+    rank, outputs = len(lengths), prod(lengths)
+    blank = -1 if indices.dtype.is_signed else torch.iinfo(indices.dtype).max
+    values, named = input.flatten(-rank), indices.flatten(-rank).long()
+    claims = torch.arange(1, values.size(-1) + 1, device=input.device).expand_as(named)
+    named = torch.where(named == blank, 0, torch.where(named < 0, outputs + 1, named + 1))
+    nobody = named.new_zeros(*named.shape[:-1], outputs + 1)
+    owners = nobody.scatter_reduce(-1, named, claims, "amax")[..., 1:]
+    return torch.constant_pad_nd(values, (1, 0)).gather(-1, owners).unflatten(-1, lengths)
+
+
+class _Launches:
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        lengths: tuple[int, ...],
+        channels_last: bool,
+        dtypes: tuple[torch.dtype, torch.dtype],
+        device: torch.device,
+    ) -> None:
+        self.backend, leading = backends.backend_for(device), shape[: -len(lengths)]
+        self.shape, self.output_shape = shape, leading + lengths
+        self.strides = strides_in_format(shape, channels_last)
+        self.output_strides = strides_in_format(self.output_shape, channels_last)
+        if (elements := prod(self.output_shape)) > LARGEST:
+            raise PoolError(f"an output of shape {self.output_shape} has more than 2**60 elements")
+        inner = shape[1] if channels_last else 1
+        slabs, wide = prod(leading) // inner, max(prod(shape), elements) >= NARROW
+        self.owner_dtype = torch.int64 if wide else torch.int32
+        sizes = Runtime(slabs), Runtime(prod(shape) // slabs), Runtime(elements // slabs)
+        types = _MOVED_AS[dtypes[0].itemsize], dtypes[1]
+
+        def prepare(kind: type[UnpoolKernel], length: int, widest: torch.dtype, *more: bool) -> Launch:
+            width, channels = self.backend.row_width(length, widest), Runtime(inner) if inner > 1 else 1
+            return self.backend.prepare(kind(*sizes, channels, width, *types, *more, wide=wide))
+
+        self.claim = prepare(Claim, sizes[1], torch.int64, self.backend.claims_in_order)
+        self.place = prepare(Place, sizes[2], self.owner_dtype)
+        self.reclaim = prepare(Reclaim, sizes[1], torch.int64)
+
+
+_launches = cached(lru_cache(CACHED_SCHEDULES)(_Launches))
+
+
+class Unpooling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, indices: Tensor, lengths: tuple[int, ...]) -> Tensor:
+        last = is_channels_last(input.shape, input.stride(), len(lengths))
+        run = _launches(tuple(input.shape), lengths, last, (input.dtype, indices.dtype), input.device)
+        backend, elements = run.backend, prod(run.output_shape)
+        input, indices = (dense(backend, tensor, run.strides) for tensor in (input, indices))
+        owners = backend.allocate((elements + 1,), (1,), run.owner_dtype).zero_()
+        wrong = owners[elements]
+        run.claim(0, wrong.data_ptr(), owners.data_ptr(), indices.data_ptr())
+        message = f"indices must be -1 or below {prod(lengths)}, the size of an output plane"
+        if input.is_cuda:
+            torch._assert_async(wrong == 0, message)  # asking would wait for the device
+        elif wrong:
+            flat = indices.long()
+            raise PoolError(f"{message}, got some from {flat.min()} to {flat.max()}")
+        output = backend.allocate(run.output_shape, run.output_strides, input.dtype)
+        run.place(input.data_ptr(), output.data_ptr(), owners.data_ptr(), 0)
+        ctx.run, ctx.lengths = run, lengths
+        ctx.save_for_backward(indices, owners)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        run, (indices, owners) = ctx.run, ctx.saved_tensors
+        if not is_bare(gradient):
+            with torch.enable_grad():
+                input = torch.zeros(run.shape, dtype=gradient.dtype, device=gradient.device, requires_grad=True)
+                output = _decomposed(ctx.lengths, input, indices)
+            (result,) = torch.autograd.grad(output, input, gradient, create_graph=torch.is_grad_enabled())
+            return result, None, None
+        gradient = dense(run.backend, gradient, run.output_strides)
+        indices = dense(run.backend, indices, run.strides)
+        result = run.backend.allocate(run.shape, run.strides, gradient.dtype)
+        run.reclaim(gradient.data_ptr(), result.data_ptr(), owners.data_ptr(), indices.data_ptr())
+        return result, None, None
