@@ -10,8 +10,10 @@ from typing import TypeAlias
 import torch
 
 from flashpool.errors import PoolError
-from flashpool.kernels.base import Kernel
+from flashpool.kernels.base import Kernel, Runtime
 from flashpool.kernels.jobs import Job
+from flashpool.kernels.specialise import with_free_windows
+from flashpool.kernels.spread import Sparse
 
 ALIGNMENT = 16  # bytes; fresh tensors have at least this
 DEVICE_TYPES = ("cpu", "cuda")
@@ -24,6 +26,7 @@ class Backend(ABC):
     device: torch.device
     needs_dense_rows: bool  # whether a source's fastest axis must have stride 1
     claims_in_order: bool  # see `Machine.claim`
+    tile_taps: int  # the most that a tile's window may have
 
     @abstractmethod
     def allocate(
@@ -52,6 +55,10 @@ class Backend(ABC):
 
     @abstractmethod
     def spread(self, job: Job, alignment: int) -> Kernel: ...
+
+    def sparse(self, job: Job, alignment: int) -> Kernel:
+        covers = tuple(Runtime(window.most_covers()) for window in job.windows)
+        return Sparse(with_free_windows(job), 1, covers)
 
     @abstractmethod
     def slide(self, job: Job, alignment: int) -> Kernel: ...

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from flashpool.backend import Launch, backend_for
 from flashpool.kernels.base import Kernel, Runtime
-from flashpool.timing import compare, copies_needed
-from flashpool.trace import Machine, Number, ceil_div, minimum
+from flashpool.kernels.jobs import Access
+from flashpool.timing import Call, compare, copies_needed
+from flashpool.trace import Machine, Number, Pointer, ceil_div, minimum
 
 DEPTHS = (1, 4, 8)  # vectors per work item; the fastest counts
 _WORD = torch.int32
@@ -25,6 +27,7 @@ class Stream(Kernel):
     writes: int
     loads: int  # vectors per work item
     stores: int
+    ahead: int  # elements to prefetch at, if any
 
     def cost(self) -> int:
         return max(self.reads, self.writes) * self.width
@@ -33,11 +36,14 @@ class Stream(Kernel):
         return [self.items]
 
     def work(self, machine: Machine, item: list[Number]) -> None:
-        source, target = machine.pointer("source", _WORD), machine.pointer("target", _WORD)
+        def vector(operand: str, number: Number, count: Number) -> Pointer:
+            at = minimum(number, count - 1) * self.width
+            return Access(machine, [at], self.width, True, self.ahead).pointer(operand, _WORD)
+
         places = [item[0] + turn * self.items for turn in range(max(self.loads, self.stores))]
         total = machine.constant(0, _WORD, self.width)
         for at in places[: self.loads]:
-            total += (source + minimum(at, self.reads - 1) * self.width).load(self.width)
+            total += vector("source", at, self.reads).load(self.width)
         # The sum is never this, but a compiler that cannot know must keep every load.
         unlikely = total
         while unlikely.width > 1:
@@ -45,29 +51,49 @@ class Stream(Kernel):
             unlikely = low + high
         for at in places[: self.stores]:
             wanted = (at < self.writes) | unlikely.equals(-1)
-            (target + minimum(at, self.writes - 1) * self.width).store(total, wanted)
+            vector("target", at, self.writes).store(total, wanted)
 
 
-def floor_time(read: int, written: int, device: torch.device) -> float:
-    """Microseconds to move these bytes into a fresh tensor, measured as any call is."""
+def floor_calls(
+    traffic: Sequence[tuple[int, int]], device: torch.device
+) -> dict[int, list[Callable[[], list[Tensor]]]]:
+    """By depth, and for each copy of the sources: a call that moves these bytes, (read, written).
+
+    Several pairs stand for a forward and a backward, whose fresh targets are alive together.
+    """
     backend = backend_for(device)
     width = backend.row_width(1 << 10, _WORD)
-    reads, writes = (max(size // (width * _WORD.itemsize), 1) for size in (read, written))
-    sources = [
-        torch.randint(1 << 20, (reads * width,), dtype=_WORD, device=device)
-        for _ in range(copies_needed(device, read))
+    vectors = [[max(n // (width * _WORD.itemsize), 1) for n in moved] for moved in traffic]
+    copies = [
+        [torch.randint(1 << 20, (reads * width,), dtype=_WORD, device=device) for reads, _ in vectors]
+        for _ in range(copies_needed(device, traffic[0][0]))
     ]
 
-    def call(launch: Launch, source: Tensor) -> Tensor:
-        target = backend.allocate((writes * width,), (1,), _WORD)
-        launch(source.data_ptr(), target.data_ptr(), 0, 0)
-        return target
-
-    contenders = {}
-    for depth in DEPTHS:
+    def prepare(reads: int, writes: int, depth: int) -> Launch:
         items = ceil_div(max(reads, writes), depth)
         sizes = Runtime(items), width, Runtime(reads), Runtime(writes)
         per_item = ceil_div(reads, items), ceil_div(writes, items)
-        launch = backend.prepare(Stream(*sizes, *per_item, wide=max(read, written) >= 1 << 32))
-        contenders[depth] = [partial(call, launch, source) for source in sources]
-    return min(compare(contenders, device, 0.01).values())
+        wide, ahead = max(reads, writes) * width >= 1 << 30, 1024 * (device.type == "cpu")
+        return backend.prepare(Stream(*sizes, *per_item, ahead, wide=wide))
+
+    def call(launches: list[Launch], sources: list[Tensor]) -> list[Tensor]:
+        targets = []
+        for launch, source, (_, writes) in zip(launches, sources, vectors, strict=True):
+            targets.append(backend.allocate((writes * width,), (1,), _WORD))
+            launch(source.data_ptr(), targets[-1].data_ptr(), 0, 0)
+        return targets
+
+    kernels = {depth: [prepare(*moved, depth) for moved in vectors] for depth in DEPTHS}  # type: ignore[call-arg]
+    return {depth: [partial(call, each, sources) for sources in copies] for depth, each in kernels.items()}
+
+
+def beside_floor(
+    contenders: Mapping[str, Sequence[Call]],
+    traffic: Sequence[tuple[int, int]],
+    device: torch.device,
+    seconds: float = 0.03,
+) -> dict[str, float]:
+    """Microseconds for each contender and, as "floor", for the traffic, all measured alike."""
+    everyone: dict[str | int, Sequence[Call]] = {**contenders, **floor_calls(traffic, device)}  # type: ignore[dict-item]
+    times = compare(everyone, device, seconds)
+    return {name: times[name] for name in contenders} | {"floor": min(times[n] for n in DEPTHS)}

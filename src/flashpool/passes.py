@@ -17,7 +17,6 @@ ALGORITHMS = ("tile", "reduce", "slide")
 ONE_PASS_TAPS = 32  # fixed windows up to this size are never split
 
 # What a thread's registers and the compiler's patience allow a tile.
-_TILE_TAPS = 128
 _TILE_ROWS = 16  # of a window whose rows are vectors
 _TILE_VECTORS = 49  # of a window whose taps are vectors
 _TILE_STRIDE = 16
@@ -72,7 +71,7 @@ def _choose(
     rereads = prod(window.size * window.count / window.length for window in pooled)
     sizes = backend.slide_sizes(rows)
     slides = len(pooled) == 1 and _slides(pooled[0]) and pooled[0].size < sizes.stop
-    tiles = _tiles(pooled, rows) and (not offsets or rereads <= ONE_PASS_TAPS)
+    tiles = _tiles(pooled, rows, backend.tile_taps) and (not offsets or rereads <= ONE_PASS_TAPS)
     if forced:
         accepted = {"tile": tiles, "slide": slides, "reduce": True}[forced]
         return Pass(forced, windows, "named by the caller") if accepted else None
@@ -90,7 +89,7 @@ def _slides(window: Window) -> bool:
     return plain and window.count > 1 and window.size > 1
 
 
-def _tiles(pooled: Sequence[Window], rows: bool) -> bool:
+def _tiles(pooled: Sequence[Window], rows: bool, most_taps: int) -> bool:
     if any(w.stride > _TILE_STRIDE or w.reach > _TILE_REACH or w.period > w.stride for w in pooled):
         return False
     if prod(window.size for window in pooled if window.count == 1) > _TILE_WHOLE_AXIS:
@@ -99,7 +98,7 @@ def _tiles(pooled: Sequence[Window], rows: bool) -> bool:
     if not rows:
         return prod(taps) <= _TILE_VECTORS
     few_rows = prod(taps[:-1]) <= _TILE_ROWS and max(taps) <= ONE_PASS_TAPS
-    return few_rows and prod(taps) <= _TILE_TAPS
+    return few_rows and prod(taps) <= most_taps
 
 
 def _cut(

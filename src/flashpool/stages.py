@@ -22,6 +22,7 @@ from flashpool.trace import ceil_div
 from flashpool.windows import Window
 
 NARROW = (1 << 31) - (1 << 20)  # positions below this fit in 32 bits, with room for a last vector
+_SPARSE_FROM = 256  # inputs per window
 
 
 class Stage(NamedTuple):
@@ -70,11 +71,9 @@ class Stager:
         for number, step in reversed(list(enumerate(self.passes))):
             windows, _ = canonical(step.windows, dense_strides([w.length for w in step.windows]))
             job = self._adjoint(self._job(number, windows, ()), number)
-            # A tile of wide windows side by side would store each thread's results far apart.
-            wide = len(windows) == 1 and windows[0].stride > 4 and windows[0].is_partition()
-            algorithm = "spread" if step.algorithm == "reduce" or wide else step.algorithm
+            algorithm = _backward_algorithm(step.algorithm, job)
             if algorithm == "slide" and isinstance(job, Route):
-                algorithm, job = ("spread", job) if job.absolute else ("slide", _runs(job))
+                job = _runs(job)
             stages.append(self._stage(number, algorithm, job, ALIGNMENT))
         return stages
 
@@ -119,7 +118,7 @@ class Stager:
         return Share(*shared, job.divisor, job.gain, job.exponent)  # type: ignore[misc]
 
     def _stage(self, number: int, algorithm: str, job: Job, alignment: int) -> Stage:
-        sparse = isinstance(job, Runs)
+        sparse = isinstance(job, Runs) or algorithm == "sparse"
         elements = prod(job.lengths if isinstance(job, Runs) else job.target.extents)
         wide = _is_wide(job.windows, job.strides) or elements >= NARROW
         wide |= isinstance(job, Linear) and max(abs(job.divisor), job.gain) >= NARROW
@@ -131,6 +130,16 @@ class Stager:
 def offset_dtype(taps: int) -> torch.dtype:
     kinds = (torch.uint8, torch.int16, torch.int32, torch.int64)
     return next(dtype for dtype in kinds if taps - 1 <= torch.iinfo(dtype).max)
+
+
+def _backward_algorithm(forward: str, job: Job) -> str:
+    if forward == "slide":
+        return "spread" if isinstance(job, Route) and job.absolute else "slide"
+    # A tile of wide windows side by side would store each thread's results far apart.
+    if forward == "tile" and not (len(job.windows) == 1 and 4 < job.windows[0].stride == job.windows[0].size):
+        return "tile"
+    rare = prod(job.source.extents) * _SPARSE_FROM <= prod(job.target.extents)
+    return "sparse" if isinstance(job, Route) and rare else "spread"
 
 
 def _runs(job: Route) -> Runs:

@@ -49,7 +49,6 @@ class Value:
     __truediv__, __rtruediv__ = _operator("div", 1), _operator("div", swapped=True)
     __and__ = __rand__ = _operator("and")
     __or__ = __ror__ = _operator("or")
-    __xor__ = _operator("xor")
     __lshift__, __rshift__ = _operator("shl", 0), _operator("shr", 0)
     __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
     __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
@@ -222,7 +221,7 @@ class Variable:
 class Machine(ABC):
     """Records one kernel. Subclasses spell each operation; this class types and shares them."""
 
-    COMPARISONS = frozenset({"lt", "le", "eq", "ne", "within"})
+    COMPARISONS = frozenset({"lt", "le", "eq", "ne", "within", "outlasts"})
 
     index: torch.dtype  # of addresses and scalar positions
     member: Number = 0  # a thread's place in the group that shares its work item
@@ -312,6 +311,10 @@ class Machine(ABC):
 
     def touch(self, base: Pointer, count: Number) -> None:
         """A hint that all of these elements will be needed, a few at a time."""
+        raise NotImplementedError(f"{type(self).__name__} takes no such hint")
+
+    def prefetch(self, first: Pointer, count: int) -> None:
+        """A hint that these elements will be needed soon."""
         raise NotImplementedError(f"{type(self).__name__} takes no such hint")
 
     def exchange(self, value: Value, bit: int) -> Value:

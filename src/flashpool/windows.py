@@ -6,10 +6,11 @@ so they divide only what cannot be negative.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import gcd
 
-from flashpool.trace import Number, ceil_div, maximum, minimum
+from flashpool.trace import Number, ceil_div, every, maximum, minimum, unravel, within
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,19 @@ class Window:
         """The window after each input position has become `factor` taps in a row."""
         size, stride, before = self.size * factor, self.stride * factor, self.before * factor
         return Window.sliding(self.length * factor, self.count, size, stride, 1, before)
+
+
+def follow(
+    windows: Sequence[Window], outputs: Sequence[Number], label: Number
+) -> tuple[list[Number], Number]:
+    """The position of an output's tap, by its row-major label, and whether it is in the input."""
+    taps = unravel(label, [window.size for window in windows])
+    positions, real = list(outputs), True
+    for axis, window in enumerate(windows):
+        if window.pooled:
+            positions[axis] = window.start(outputs[axis]) + taps[axis] * window.dilation
+            real = every(real, within(positions[axis], window.length))
+    return positions, real
 
 
 def extent(size: int, dilation: int) -> int:

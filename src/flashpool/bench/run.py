@@ -12,8 +12,8 @@ from torch import Tensor
 
 from flashpool import functional
 from flashpool.bench.cases import Case
-from flashpool.floor import floor_time
-from flashpool.timing import compare, copies_needed
+from flashpool.floor import beside_floor
+from flashpool.timing import copies_needed
 
 # From a case and an example input to the call that computes it, or None if the peer cannot.
 Peer: TypeAlias = Callable[[Case, Tensor], Callable[..., Any] | None]
@@ -56,8 +56,7 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
             who: [partial(_step, function, *pair) for pair in zip(inputs, gradients, strict=True)]
             for who, function in functions.items()
         }
-        record[name] = compare(calls, device, settings.seconds)
-        record[name]["floor"] = sum(floor_time(*moved, device) for moved in traffic)
+        record[name] = beside_floor(calls, traffic, device, settings.seconds)
     return record
 
 

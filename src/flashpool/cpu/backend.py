@@ -1,7 +1,8 @@
-"""The rules that set up each kernel on a CPU."""
+"""The rules that set up each kernel on a CPU. They come from sweeps on x86 processors."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import isqrt, prod
 
 import torch
@@ -11,17 +12,21 @@ from flashpool.cpu import launch
 from flashpool.cpu.host import Host
 from flashpool.cpu.slide import Slide
 from flashpool.kernels.base import Kernel, Runtime
-from flashpool.kernels.jobs import Job
+from flashpool.kernels.jobs import Extreme, Job
 from flashpool.kernels.reduce import Reduce
 from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Spread
-from flashpool.kernels.tile import Tile, edges
+from flashpool.kernels.tile import Tile, edges, fitted, sharing, steps
 from flashpool.trace import ceil_div
+
+# How far ahead kernels prefetch. Several short rows at once defeat the hardware's prefetcher.
+AHEAD_BYTES = 4096
 
 
 class CpuBackend(Backend):
     device = torch.device("cpu")
     needs_dense_rows = claims_in_order = True
+    tile_taps = 49
     allocate = staticmethod(launch.allocate)
 
     def __init__(self, host: Host | None = None) -> None:
@@ -38,49 +43,78 @@ class CpuBackend(Backend):
             return 1 << 14 if outputs < 64 else None
         return 256 if outputs < 4096 else None
 
-    def row_width(self, length: int, dtype: torch.dtype) -> int:
-        """A register's worth, or a half or a quarter of that if it covers the row."""
+    def row_width(self, length: int, dtype: torch.dtype, registers: int = 1) -> int:
+        """As many registers as the row fills, up to `registers`; part of one if that covers it."""
         full = self.host.vector_bytes // max(dtype.itemsize, 4)
-        return next((n for n in (full // 4, full // 2) if n >= max(length, 4)), full)
+        while registers > 1 and ceil_div(length, full * registers) * full * registers > 1.3 * length:
+            registers //= 2
+        return next((n for n in (full // 4, full // 2) if n >= max(length, 4)), full * registers)
 
     def tile(self, job: Job, alignment: int) -> Kernel:
-        last = job.windows[-1]
-        lanes = self.row_width(ceil_div(last.count, last.period), job.dtype)
-        periods = [1] * len(job.windows)
-        sharing = [i for i, w in enumerate(job.windows[:-1]) if w.reach > w.stride and w.period == 1]
-        if sharing:
-            periods[sharing[-1]] = 4 if job.windows[sharing[-1]].stride == 1 else 2
-        runs = (last.period, last.stride) if job.backward else (last.stride, last.period)
-        return Tile(with_fixed_windows(job), tuple(periods), lanes, *runs, edges(job, periods, lanes, True))
+        last, shared = job.windows[-1], sharing(job)
+        periods, across = [1] * len(job.windows), ceil_div(last.count, last.period)
+        if last.pooled:
+            lanes = self.row_width(across, job.dtype)
+            sizes = (8,) if not shared or job.windows[shared[-1]].stride == 1 else (4,)
+            if len(shared) > 1 and sizes == (4,):
+                sizes = (2,) if job.backward else (2, 2)
+            if not shared and len(periods) > 1 and across <= lanes and job.windows[-2].stride <= 2:
+                shared, sizes = [len(periods) - 2], (4,)  # short rows: spare the loop's overhead
+        else:
+            taps = prod(window.size for window in job.windows)
+            lanes = self.row_width(across, job.dtype, 4 if not shared else 2 if taps <= 25 else 1)
+            dense = bool(shared) and job.windows[shared[-1]].stride == 1
+            sizes = (2,) if not dense else (4, 2) if isinstance(job, Extreme) else (4,)
+        for axis, size in zip(reversed(shared), sizes, strict=False):
+            periods[axis] = fitted(job, axis, size)
+        patch = tuple(periods), lanes, *steps(job, last), edges(job, periods, lanes, True)
+        return Tile(with_fixed_windows(job), *patch, ahead=_next_band(job, periods))
 
     def reduce(self, job: Job, alignment: int) -> Kernel:
         *outer, last = job.windows
         if last.pooled:
-            width = self.row_width(last.size, job.dtype) if last.dilation == 1 else 1
+            width, ahead = self.row_width(last.size, job.dtype) if last.dilation == 1 else 1, 0
         else:
-            width = self._wide_row(job)
+            width = self.row_width(last.length, job.dtype, 4 if job.saved else 8)
+            ahead = 4 * job.strides[-2]
         loads = [*(window.size for window in outer), ceil_div(last.size, width)]
-        block = Runtime(isqrt(prod(loads)) // 4 * 4) if prod(loads) > 256 else 0
-        unroll = 4 if last.pooled else 1
-        free = tuple(n if n == 1 else Runtime(n) for n in loads)
-        return Reduce(with_free_windows(job), width, free, unroll, block)
+        total = prod(loads)
+        # A max waits longer for the one before than a sum does, so it needs more side by side.
+        unroll = 1 if total < 16 or not (last.pooled and isinstance(job, Extreme)) else 2 if job.saved else 4
+        block = Runtime(isqrt(total) // 4 * 4) if total > 256 else 0
+        free = tuple(Runtime(n) if w.pooled else 1 for n, w in zip(loads, job.windows, strict=True))
+        prefetch = Runtime(max(_elements(job.reads), ahead)), 0
+        return Reduce(with_free_windows(job), width, free, unroll, block, ahead=prefetch)
 
     def spread(self, job: Job, alignment: int) -> Kernel:
         last = job.windows[-1]
-        width = self.row_width(last.length, job.dtype) if last.pooled else self._wide_row(job)
-        return Spread(with_free_windows(job), width, (0,) * len(job.windows))
+        registers = 4 if not last.pooled or last.size >= 32 else 2
+        width, covers = self.row_width(last.length, job.dtype, registers), (0,) * len(job.windows)
+        return Spread(with_free_windows(job), width, covers, ahead=(0, _elements(job.writes)))
 
     def slide(self, job: Job, alignment: int) -> Kernel:
         axis, window = next(pair for pair in enumerate(job.windows) if pair[1].pooled)
         if job.windows[-1].pooled:
             lanes, stretch = self.row_width(1 << 10, job.dtype), max(1024, window.size // 8 * 16)
+            ahead = _elements(job.reads), _elements(job.writes)
         else:
-            lanes = self._wide_row(job) if window.size <= 256 else self.row_width(1 << 10, job.dtype)
+            registers = 4 if window.size <= 512 else 1
+            lanes = self.row_width(job.windows[-1].length, job.dtype, registers)
             stretch = window.size * ceil_div(32, window.size)
-        return Slide(with_fixed_windows(job), axis, lanes, stretch)
+            ahead = lanes, lanes
+        return Slide(with_fixed_windows(job), axis, lanes, stretch, ahead=ahead)
 
-    def _wide_row(self, job: Job) -> int:
-        """Several registers side by side, to use more of each stretch of memory that is visited."""
-        length = job.windows[-1].length
-        width = self.row_width(length, job.dtype)
-        return 4 * width if length >= 4 * width else width
+
+def _elements(dtype: torch.dtype) -> int:
+    return AHEAD_BYTES // dtype.itemsize
+
+
+def _next_band(job: Job, periods: Sequence[int]) -> tuple[int, int]:
+    """In the source and the target: a whole number of bands of patches ahead, and far enough."""
+    rows = [axis for axis, window in enumerate(job.windows[:-1]) if window.pooled][-1:]
+
+    def distance(side: int, strides: Sequence[int], dtype: torch.dtype) -> int:
+        band = prod(periods[i] * steps(job, job.windows[i])[side] * strides[i] for i in rows) or 1
+        return Runtime(band * ceil_div(_elements(dtype), band))
+
+    return distance(0, job.strides, job.reads), distance(1, job.target.strides, job.writes)

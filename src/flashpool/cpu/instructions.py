@@ -24,7 +24,6 @@ _ARITHMETIC = {
     "floordiv": ("udiv", ""),
     "and": ("and_", ""),
     "or": ("or_", ""),
-    "xor": ("xor", ""),
     "not": ("not_", ""),
     "shl": ("shl", ""),
     "shr": ("ashr", ""),
@@ -85,8 +84,15 @@ class Instructions:
         ahead = self._compare("lt", *((right, left) if op == "max" else (left, right)))
         best = self.builder.select(ahead, left.ref, right.ref)  # x86's max: right, if either is NaN
         if left.dtype.is_floating_point:
-            best = self.builder.select(left.isnan().ref, left.ref, best)
+            best = self.builder.select(self.builder.fcmp_ordered("ord", left.ref, left.ref), best, left.ref)
         return best
+
+    def _outlasts(self, dtype: torch.dtype, width: int, a: Value, b: Value, new: Value) -> ir.Value:
+        """Neither `a > b` nor is `new` NaN, in the form that is one masked comparison."""
+        if not a.dtype.is_floating_point:
+            return (a <= b).ref
+        not_ahead = self.builder.fcmp_unordered("<=", a.ref, b.ref)
+        return self.builder.and_(self.builder.fcmp_ordered("ord", new.ref, new.ref), not_ahead)
 
     def _constant(self, dtype: torch.dtype, width: int, number: float) -> ir.Value:
         if dtype == torch.float16:

@@ -103,10 +103,11 @@ class LlvmMachine(Machine):
         else:
             self._memory.store(address.ref, mask.broadcast(value.width).ref, value)
 
-    def prefetch(self, pointer: Pointer) -> None:
-        for_reading, keep, data = I32(0), I32(3), I32(1)
-        arguments = pointer.address.ref, for_reading, keep, data
-        self._instructions.intrinsic("prefetch", ir.VoidType(), *arguments)
+    def prefetch(self, first: Pointer, count: int) -> None:
+        for_reading, locality, data = I32(0), I32(3), I32(1)
+        for step in range(0, count, CACHE_LINE // first.address.dtype.itemsize):
+            arguments = (first + step).address.ref, for_reading, locality, data
+            self._instructions.intrinsic("prefetch", ir.VoidType(), *arguments)
 
     def gather(self, base: Pointer, offsets: Value, mask: Value) -> Value:
         other = self.constant(0, base.address.dtype, offsets.width)

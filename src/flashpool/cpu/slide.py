@@ -121,5 +121,5 @@ class Slide(JobKernel):
             self.axis == len(at) - 1 or within(at[self.axis], view.extents[self.axis]),
             machine.inside(at[-1], self.lanes, view.extents[-1]),
         )
-        access = Access(machine, [dot(at, view.strides)], self.lanes, mask)
+        access = Access(machine, [dot(at, view.strides)], self.lanes, mask, self.ahead[target])
         return access, [*at[:-1], machine.ramp(at[-1], self.lanes)]

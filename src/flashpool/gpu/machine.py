@@ -27,7 +27,8 @@ _SPELLINGS = {
     "floordiv": "({}.to({unsigned}) // {}.to({unsigned})).to({dtype})",
     "and": "{} & {}",
     "or": "{} | {}",
-    "xor": "{} ^ {}",
+    # At most one of the two holds. With | for ==, LLVM would make two selects of each one.
+    "outlasts": "({0} > {1}) == ({2} != {2})",
     "not": "~{}",
     "shl": "{} << {}",
     "shr": "{} >> {}",

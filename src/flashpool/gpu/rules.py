@@ -17,7 +17,7 @@ from flashpool.kernels.jobs import Job, Linear
 from flashpool.kernels.reduce import Reduce
 from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Spread
-from flashpool.kernels.tile import Tile, edges, steps
+from flashpool.kernels.tile import Tile, edges, fitted, sharing, steps
 from flashpool.trace import ceil_div, ceil_power, dot
 
 BUSY_THREADS = 1 << 17  # with several loads each in flight, enough to saturate a large GPU
@@ -25,6 +25,7 @@ BUSY_THREADS = 1 << 17  # with several loads each in flight, enough to saturate 
 
 class GpuRules(Backend):
     needs_dense_rows = claims_in_order = False
+    tile_taps = 128
 
     def slide_sizes(self, along_rows: bool) -> range:
         return range(17, 8193)
@@ -122,38 +123,25 @@ def staged_of(job: Job, alignment: int, periods: Sequence[int], width: int) -> S
     return StagedTile(**vars(replace(tile, threads=Threads(block, group=block))), width=width)
 
 
-def _sharing(job: Job) -> list[int]:
-    """The axes before the last along which neighbouring windows have taps in common."""
-    return [i for i, w in enumerate(job.windows[:-1]) if w.period == 1 and w.reach > w.stride]
-
-
-def _fitted(job: Job, axis: int, periods: int) -> int:
-    """Fewer periods where the axis is too short to use them all."""
-    count = job.windows[axis].count
-    while periods > 1 and ceil_div(count, periods) * periods > 1.3 * count:
-        periods //= 2
-    return periods
-
-
 def _channel_patch(job: Job, lanes: int) -> tuple[list[int], int]:
     """Registers limit a patch of vectors, so a larger one gets narrower vectors."""
-    periods, sharing = [1] * len(job.windows), _sharing(job)
+    periods, shared = [1] * len(job.windows), sharing(job)
     taps = prod(window.size for window in job.windows)
-    if not sharing:
+    if not shared:
         return periods, lanes
-    if job.windows[sharing[-1]].stride > 1:
+    if job.windows[shared[-1]].stride > 1:
         if taps <= 9 or job.backward or not job.saved:
-            periods[sharing[-2:][0]] = 2
+            periods[shared[-2:][0]] = 2
         return periods, min(lanes, 4) if job.backward and taps > 9 else lanes
-    shape = (8,) if len(sharing) == 1 else (4, 2) if taps <= 9 else (4, 1)
-    for axis, size in zip(sharing[-2:], shape, strict=True):
-        periods[axis] = _fitted(job, axis, size)
-    light = isinstance(job, Linear) and taps <= 9 and len(sharing) == 2
+    shape = (8,) if len(shared) == 1 else (4, 2) if taps <= 9 else (4, 1)
+    for axis, size in zip(shared[-2:], shape, strict=True):
+        periods[axis] = fitted(job, axis, size)
+    light = isinstance(job, Linear) and taps <= 9 and len(shared) == 2
     return periods, lanes if light else min(lanes, 4)
 
 
 def _row_patch(job: Job, loads: int, stores: int) -> tuple[list[int], int]:
-    periods, sharing, last = [1] * len(job.windows), _sharing(job), job.windows[-1]
+    periods, shared, last = [1] * len(job.windows), sharing(job), job.windows[-1]
     source_step, target_step = steps(job, last)
     periods[-1] = stores // gcd(stores, target_step)
     if not job.backward and last.stride > 1:
@@ -161,18 +149,18 @@ def _row_patch(job: Job, loads: int, stores: int) -> tuple[list[int], int]:
         periods[-1] = ceil_power(periods[-1] + 1) // 2 if periods[-1] > 1 else 1
     if periods[-1] == 1 and last.period == 1 and last.stride <= 3:
         # Two results side by side share their loads, which pays if they can share a store too.
-        if stores > 1 or last.stride == 1 or not (job.backward or sharing):
+        if stores > 1 or last.stride == 1 or not (job.backward or shared):
             periods[-1] = 2
     taps, narrow = prod(w.size for w in job.windows), periods[-1] * source_step < 4 or loads < 4
-    for axis in sharing[-2:]:
+    for axis in shared[-2:]:
         if job.windows[axis].stride == 1:
             one_thread_wide = job.target.extents[-1] * job.writes.itemsize <= ACCESS_BYTES
-            size = 2 if len(sharing) > 1 or one_thread_wide else 8 if narrow else 4
+            size = 2 if len(shared) > 1 or one_thread_wide else 8 if narrow else 4
         elif job.backward:
-            size = 1 if axis != sharing[-1] else 4 if stores < 4 and taps <= 9 else 2
+            size = 1 if axis != shared[-1] else 4 if stores < 4 and taps <= 9 else 2
         else:
             size = 4 if taps <= 9 and (narrow or job.saved) else 1
-        periods[axis] = _fitted(job, axis, size)
+        periods[axis] = fitted(job, axis, size)
     return periods, 1
 
 
@@ -188,7 +176,7 @@ def _staged_patch(job: Job) -> list[int]:
     shape = (8, 4) if steps(job, window)[1] % 2 else (4, 8)
     for axis, size in zip(reversed(range(len(periods))), reversed(shape), strict=False):
         if job.windows[axis].pooled:
-            periods[axis] = _fitted(job, axis, max(size // steps(job, job.windows[axis])[1], 1))
+            periods[axis] = fitted(job, axis, max(size // steps(job, job.windows[axis])[1], 1))
     return periods
 
 

@@ -65,10 +65,14 @@ class Access:
     steps: Sequence[Number]  # added one by one, so that neighbours share the first few additions
     width: int
     mask: Number
+    ahead: Number = 0  # if set, the elements this much further on are prefetched
 
     def pointer(self, operand: str, dtype: torch.dtype) -> Pointer:
         stored = torch.uint8 if dtype == torch.bool else dtype
-        return sum(self.steps, self.machine.pointer(operand, stored))
+        pointer = sum(self.steps, self.machine.pointer(operand, stored))
+        if self.ahead != 0:
+            self.machine.prefetch(pointer + self.ahead, self.width)
+        return pointer
 
     def load(self, operand: str, dtype: torch.dtype, fill: float = 0) -> Value:
         return self.pointer(operand, dtype).load(self.width, self.mask, fill).to(widened(dtype))
@@ -156,6 +160,7 @@ class JobKernel(Kernel):
     job: Job
     # Whether to fetch a dense source at once: reads that trickle in among writes slow them all.
     preloads: bool = field(default=False, kw_only=True)
+    ahead: tuple[int, int] = field(default=(0, 0), kw_only=True)  # for source and target `Access`
 
     @property
     def name(self) -> str:
@@ -198,10 +203,11 @@ class Extreme(Job):
         return self.enter(super().nothing(machine, width), (), 0)
 
     def combine(self, earlier: State, later: State) -> State:
-        best = (maximum if self.greatest else minimum)(earlier[0], later[0])
         if self.saved is None:
-            return (best,)
-        return best, where(self._beats(later[0], earlier[0]), later[1], earlier[1])
+            return ((maximum if self.greatest else minimum)(earlier[0], later[0]),)
+        pair = (later[0], earlier[0]) if self.greatest else (earlier[0], later[0])
+        stays = later[0].machine.apply("outlasts", *pair, later[0])
+        return where(stays, earlier[0], later[0]), where(stays, earlier[1], later[1])
 
     def merge(self, one: State, other: State) -> State:
         if self.saved is None:
@@ -228,11 +234,6 @@ class Extreme(Job):
     @property
     def _label_dtype(self) -> torch.dtype:
         return torch.int64 if self.saved == torch.int64 else torch.int32
-
-    def _beats(self, later: Value, earlier: Value) -> Value:
-        ahead = later > earlier if self.greatest else later < earlier
-        # At most one holds. With | in place of ^, LLVM would select twice.
-        return ahead ^ later.isnan() if self.dtype.is_floating_point else ahead
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import torch
 
 from flashpool.kernels.base import Kernel
 from flashpool.layout import dense_strides
-from flashpool.trace import Machine, Number, ceil_div, dot, every, unravel, where, within
-from flashpool.windows import Window
+from flashpool.trace import Machine, Number, ceil_div, dot, every, where
+from flashpool.windows import Window, follow
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,8 @@ class Locate(Kernel):
                 label = (saved + flat).load(width, inside)
             else:
                 label = saved.gather(dot(positions, dense_strides([w.count for w in windows])), real)
-            taps = unravel(label.to(machine.lane_index), [window.size for window in windows])
-            for axis, window in enumerate(windows):
-                if window.pooled:
-                    positions[axis] = window.start(positions[axis]) + taps[axis] * window.dilation
-                    real = every(real, within(positions[axis], window.length))
+            positions, found = follow(windows, positions, label.to(machine.lane_index))
+            real = every(real, found)
         index = machine.lift(dot(positions, self.plane_strides), machine.lane_index)
         index = where(real, index, -1).broadcast(width)
         (machine.pointer("target", self.index_dtype) + flat).store(index, inside)

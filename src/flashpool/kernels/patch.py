@@ -28,6 +28,8 @@ class Patch:
     lanes: int
     run: int
     safe: Sequence[int] | None = None  # along each axis, coordinates in [0, safe) need no mask
+    ahead: Number = 0  # see `Access`
+    fresh: Sequence[range] | None = None  # the coordinates that the patches before did not touch
 
     def positions(self, at: Coordinates) -> list[Number]:
         *outer, column = (origin + step for origin, step in zip(self.origin, at, strict=True))
@@ -75,4 +77,6 @@ class Patch:
             if not needless and (window.pooled or axis == len(row)):
                 masks.append(self.machine.inside(self.origin[axis] + step, count, view.extents[axis]))
         steps = [step * stride for step, stride in zip(at, view.strides, strict=True)]
-        return Access(self.machine, [dot(self.origin, view.strides), *steps], width, every(*masks))
+        fresh = not self.fresh or all(map(range.__contains__, self.fresh, at))
+        steps = [dot(self.origin, view.strides), *steps]
+        return Access(self.machine, steps, width, every(*masks), self.ahead if fresh else 0)

@@ -105,7 +105,7 @@ class Reduce(JobKernel):
                 wanted.append(within(position + (width - 1), room + (width - 1)))
             else:
                 wanted.append(machine.inside(position, width if last else 1, room))
-        (value,) = job.load(Access(machine, [origin, offset], width, every(*wanted)))
+        (value,) = job.load(Access(machine, [origin, offset], width, every(*wanted), self.ahead[0]))
         return job.enter((where(mask, value, job.neutral),), (), dot(taps, job.place_values))
 
 

@@ -21,7 +21,7 @@ from flashpool.trace import (
     where,
     within,
 )
-from flashpool.windows import Window
+from flashpool.windows import Window, follow
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,15 @@ class Spread(JobKernel):
         if self.wraps:
             below = unravel(item[0] + (width - 1), target.extents)
             below[-1] -= width - 1
-            self._collect(machine, unravel(item[0], target.extents), total, True)
-            self._collect(machine, below, total, below[-1] < 0)
+            self.collect(machine, unravel(item[0], target.extents), total, True)
+            self.collect(machine, below, total, below[-1] < 0)
             job.store(Access(machine, item, width, True), total.get())
         else:
-            self._collect(machine, item, total, True)
+            self.collect(machine, item, total, True)
             inside = machine.inside(item[-1], width, target.extents[-1])
-            job.store(Access(machine, [dot(item, target.strides)], width, inside), total.get())
+            job.store(Access(machine, [dot(item, target.strides)], width, inside, self.ahead[1]), total.get())
 
-    def _collect(self, machine: Machine, at: list[Number], total: Variable, wanted: Number) -> None:
+    def collect(self, machine: Machine, at: list[Number], total: Variable, wanted: Number) -> None:
         """Adds what the inputs from `at` on get from each window that holds them."""
         job, width = self.job, self.width
 
@@ -95,3 +95,23 @@ class Spread(JobKernel):
         if isinstance(job, Route):
             return job.credit(total, fields, dot(taps, job.place_values), held)
         return (where(held, total[0] + job.enter(fields, outputs, 0)[0], total[0]),)
+
+
+@dataclass(frozen=True)
+class Sparse(Spread):
+    """Routes to a target of zeros: only the inputs that won a window ask for their share."""
+
+    def cost(self) -> int:
+        return 64 * prod(self.job.source.extents)
+
+    def extents(self) -> list[Number]:
+        return list(self.job.source.extents)
+
+    def work(self, machine: Machine, item: list[Number]) -> None:
+        job = self.job
+        _, label = job.load(Access(machine, [dot(item, job.strides)], 1, True))
+        winner, real = follow(job.windows, item, label.to(machine.index))
+        winner = [where(real, position, 0) for position in winner]
+        total = Variable(job.nothing(machine, 1))
+        self.collect(machine, winner, total, real)
+        job.store(Access(machine, [dot(winner, job.target.strides)], 1, real), total.get())

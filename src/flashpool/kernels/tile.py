@@ -54,12 +54,15 @@ class Tile(JobKernel):
         source_steps, target_steps = zip(*(steps(job, w) for w in job.windows), strict=True)
         first = [self.first_period(axis, number) for axis, number in enumerate(item)]
         source_at, target_at = _times(first, source_steps), _times(first, target_steps)
-        source = Patch(machine, job, job.source, source_at, lanes, self.load_run, source_safe)
-        target = Patch(machine, job, job.target, target_at, lanes, self.store_run, target_safe)
         tables = [
             [_sources(job, window, at) for at in range(size)]
             for window, size in zip(job.windows, self.patch, strict=True)
         ]
+        ends = [max(max(sources, default=0) for sources in table) + 1 for table in tables]
+        sizes = _times(self.periods, source_steps)
+        fresh = [range(end - size, end) for end, size in zip(ends, sizes, strict=True)]
+        source = Patch(machine, job, job.source, source_at, lanes, self.load_run, source_safe, self.ahead[0], fresh)
+        target = Patch(machine, job, job.target, target_at, lanes, self.store_run, target_safe, self.ahead[1])
         read = source.reader(column for sources in tables[-1] for column in sources)
         fold = (_routed if isinstance(job, Route) else _separable)(source, read, tables)
 
@@ -110,9 +113,25 @@ def edges(job: Job, periods: Sequence[int], lanes: int, lanes_step_back: bool) -
             beyond = -max(ceil_div(beyond, window.stride), 0) * (window.period == 1)
         usual = size * source_step + beyond, (size - 1) * target_step + 1
         room = (job.source.extents[axis] - final * source_step, job.target.extents[axis] - final * target_step)
-        source_safe, target_safe = (safe * (safe <= left) for safe, left in zip(usual, room, strict=True))
+        source_safe, target_safe = (
+            next(n for n in (safe, safe - window.stride + 1, 0) if n <= max(left, 0))
+            for safe, left in zip(usual, room, strict=True)
+        )
         found.append(Edge(back, source_safe, target_safe))
     return tuple(found)
+
+
+def sharing(job: Job) -> list[int]:
+    """The axes before the last along which neighbouring windows have taps in common."""
+    return [i for i, w in enumerate(job.windows[:-1]) if w.period == 1 and w.reach > w.stride]
+
+
+def fitted(job: Job, axis: int, periods: int) -> int:
+    """Fewer periods where the axis is too short to use them all."""
+    count = job.windows[axis].count
+    while periods > 1 and ceil_div(count, periods) * periods > 1.3 * count:
+        periods //= 2
+    return periods
 
 
 def steps(job: Job, window: Window) -> tuple[int, int]:
