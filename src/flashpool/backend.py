@@ -14,6 +14,7 @@ from flashpool.kernels.base import Kernel, Runtime
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.specialise import with_free_windows
 from flashpool.kernels.spread import Sparse
+from flashpool.kernels.unpool import Unpool, Unpooler
 
 ALIGNMENT = 16  # bytes; fresh tensors have at least this
 DEVICE_TYPES = ("cpu", "cuda")
@@ -25,7 +26,6 @@ Launch: TypeAlias = Callable[[int, int, int, int], object]
 class Backend(ABC):
     device: torch.device
     needs_dense_rows: bool  # whether a source's fastest axis must have stride 1
-    claims_in_order: bool  # see `Machine.claim`
     tile_taps: int  # the most that a tile's window may have
 
     @abstractmethod
@@ -62,6 +62,9 @@ class Backend(ABC):
 
     @abstractmethod
     def slide(self, job: Job, alignment: int) -> Kernel: ...
+
+    @abstractmethod
+    def unpooler(self, unpool: Unpool, wide: bool) -> Unpooler: ...
 
     @abstractmethod
     def row_width(self, length: int, dtype: torch.dtype) -> int:

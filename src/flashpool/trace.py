@@ -313,6 +313,13 @@ class Machine(ABC):
         """A hint that all of these elements will be needed, a few at a time."""
         raise NotImplementedError(f"{type(self).__name__} takes no such hint")
 
+    def spans(self, base: Pointer, count: Number) -> None:  # noqa: B027
+        """A promise that this many elements from the start of an operand may be read."""
+
+    def guard(self, offset: Number, mask: Number) -> Number:
+        """An offset for an access under this scalar mask, which may be far outside its tensor."""
+        return offset
+
     def prefetch(self, first: Pointer, count: int) -> None:
         """A hint that these elements will be needed soon."""
         raise NotImplementedError(f"{type(self).__name__} takes no such hint")
@@ -358,13 +365,6 @@ class Machine(ABC):
 
     @abstractmethod
     def scatter(self, base: Pointer, offsets: Value, value: Value, mask: Value) -> None: ...
-
-    @abstractmethod
-    def claim(self, base: Pointer, offsets: Value, value: Value, mask: Value) -> None:
-        """A scatter in which the greatest value stays.
-
-        Where the back end `claims_in_order`, one thread must make all rival claims, ascending.
-        """
 
     @abstractmethod
     def declare(self, initial: Value) -> Value: ...

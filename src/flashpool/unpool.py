@@ -14,12 +14,12 @@ from torch.overrides import handle_torch_function
 from flashpool import backend as backends
 from flashpool.arguments import INDEX_DTYPES, Size, integers, strides
 from flashpool.arrays import from_array
-from flashpool.backend import DEVICE_TYPES, Launch
+from flashpool.backend import DEVICE_TYPES, Backend
 from flashpool.eager import is_bare, is_plain
 from flashpool.entry import Function, cached, is_proxied, publish
 from flashpool.errors import PoolError, in_context
 from flashpool.kernels.base import Runtime
-from flashpool.kernels.unpool import Claim, Place, Reclaim, UnpoolKernel
+from flashpool.kernels.unpool import Unpool, Unpooler, blank_index
 from flashpool.layout import is_channels_last, strides_in_format
 from flashpool.pool import FLOATS, LARGEST
 from flashpool.routing import autocast, check_strided, through_arrays
@@ -117,7 +117,7 @@ def _unpool(lengths: tuple[int, ...], input: Tensor, indices: Tensor) -> Tensor:
 def _decomposed(lengths: Sequence[int], input: Tensor, indices: Tensor) -> Tensor:
     """The kernels' two steps in aten operators, with a spare output for the indices to skip."""
     rank, outputs = len(lengths), prod(lengths)
-    blank = -1 if indices.dtype.is_signed else torch.iinfo(indices.dtype).max
+    blank = blank_index(indices.dtype)
     values, named = input.flatten(-rank), indices.flatten(-rank).long()
     claims = torch.arange(1, values.size(-1) + 1, device=input.device).expand_as(named)
     named = torch.where(named == blank, 0, torch.where(named < 0, outputs + 1, named + 1))
@@ -126,72 +126,55 @@ def _decomposed(lengths: Sequence[int], input: Tensor, indices: Tensor) -> Tenso
     return torch.constant_pad_nd(values, (1, 0)).gather(-1, owners).unflatten(-1, lengths)
 
 
-class _Launches:
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        lengths: tuple[int, ...],
-        channels_last: bool,
-        dtypes: tuple[torch.dtype, torch.dtype],
-        device: torch.device,
-    ) -> None:
-        self.backend, leading = backends.backend_for(device), shape[: -len(lengths)]
-        self.shape, self.output_shape = shape, leading + lengths
-        self.strides = strides_in_format(shape, channels_last)
-        self.output_strides = strides_in_format(self.output_shape, channels_last)
-        if (elements := prod(self.output_shape)) > LARGEST:
-            raise PoolError(f"an output of shape {self.output_shape} has more than 2**60 elements")
-        inner = shape[1] if channels_last else 1
-        slabs, wide = prod(leading) // inner, max(prod(shape), elements) >= NARROW
-        self.owner_dtype = torch.int64 if wide else torch.int32
-        sizes = Runtime(slabs), Runtime(prod(shape) // slabs), Runtime(elements // slabs)
-        types = _MOVED_AS[dtypes[0].itemsize], dtypes[1]
-
-        def prepare(kind: type[UnpoolKernel], length: int, widest: torch.dtype, *more: bool) -> Launch:
-            width, channels = self.backend.row_width(length, widest), Runtime(inner) if inner > 1 else 1
-            return self.backend.prepare(kind(*sizes, channels, width, *types, *more, wide=wide))
-
-        self.claim = prepare(Claim, sizes[1], torch.int64, self.backend.claims_in_order)
-        self.place = prepare(Place, sizes[2], self.owner_dtype)
-        self.reclaim = prepare(Reclaim, sizes[1], torch.int64)
-
-
-_launches = cached(lru_cache(CACHED_SCHEDULES)(_Launches))
+@cached
+@lru_cache(CACHED_SCHEDULES)
+def _unpooler(
+    shape: tuple[int, ...],
+    output_shape: tuple[int, ...],
+    rank: int,
+    channels_last: bool,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    backend: Backend,
+) -> Unpooler:
+    inputs, outputs, inner = prod(shape), prod(output_shape), shape[1] if channels_last else 1
+    if outputs > LARGEST:
+        raise PoolError(f"an output of shape {output_shape} has more than 2**60 elements")
+    slabs = prod(shape[:-rank]) // inner
+    sizes = Runtime(slabs), Runtime(inputs // slabs), Runtime(outputs // slabs)
+    channels = Runtime(inner) if inner > 1 else 1
+    unpool = Unpool(*sizes, channels, _MOVED_AS[dtypes[0].itemsize], dtypes[1])
+    return backend.unpooler(unpool, max(inputs, outputs) >= NARROW)
 
 
 class Unpooling(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, indices: Tensor, lengths: tuple[int, ...]) -> Tensor:
-        last = is_channels_last(input.shape, input.stride(), len(lengths))
-        run = _launches(tuple(input.shape), lengths, last, (input.dtype, indices.dtype), input.device)
-        backend, elements = run.backend, prod(run.output_shape)
-        input, indices = (dense(backend, tensor, run.strides) for tensor in (input, indices))
-        owners = backend.allocate((elements + 1,), (1,), run.owner_dtype).zero_()
-        wrong = owners[elements]
-        run.claim(0, wrong.data_ptr(), owners.data_ptr(), indices.data_ptr())
+        rank, backend = len(lengths), backends.backend_for(input.device)
+        shape, last = tuple(input.shape), is_channels_last(input.shape, input.stride(), rank)
+        output_shape = shape[:-rank] + lengths
+        run = _unpooler(shape, output_shape, rank, last, (input.dtype, indices.dtype), backend)
+        small, large = strides_in_format(shape, last), strides_in_format(output_shape, last)
+        output, indices = backend.allocate(output_shape, large, input.dtype), dense(backend, indices, small)
+        wrong, saved = run.forward(dense(backend, input, small), indices, output)
         message = f"indices must be -1 or below {prod(lengths)}, the size of an output plane"
         if input.is_cuda:
             torch._assert_async(wrong == 0, message)  # asking would wait for the device
         elif wrong:
             flat = indices.long()
             raise PoolError(f"{message}, got some from {flat.min()} to {flat.max()}")
-        output = backend.allocate(run.output_shape, run.output_strides, input.dtype)
-        run.place(input.data_ptr(), output.data_ptr(), owners.data_ptr(), 0)
-        ctx.run, ctx.lengths = run, lengths
-        ctx.save_for_backward(indices, owners)
+        ctx.run, ctx.backend, ctx.lengths, ctx.strides = run, backend, lengths, (small, large)
+        ctx.save_for_backward(indices, saved)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        run, (indices, owners) = ctx.run, ctx.saved_tensors
+        backend, (small, large), (indices, saved) = ctx.backend, ctx.strides, ctx.saved_tensors
         if not is_bare(gradient):
             with torch.enable_grad():
-                input = torch.zeros(run.shape, dtype=gradient.dtype, device=gradient.device, requires_grad=True)
+                input = torch.zeros_like(indices, dtype=gradient.dtype, requires_grad=True)
                 output = _decomposed(ctx.lengths, input, indices)
             (result,) = torch.autograd.grad(output, input, gradient, create_graph=torch.is_grad_enabled())
             return result, None, None
-        gradient = dense(run.backend, gradient, run.output_strides)
-        indices = dense(run.backend, indices, run.strides)
-        result = run.backend.allocate(run.shape, run.strides, gradient.dtype)
-        run.reclaim(gradient.data_ptr(), result.data_ptr(), owners.data_ptr(), indices.data_ptr())
+        result = backend.allocate(tuple(indices.shape), small, gradient.dtype)
+        ctx.run.backward(dense(backend, gradient, large), dense(backend, indices, small), saved, result)
         return result, None, None

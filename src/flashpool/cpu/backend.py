@@ -11,6 +11,7 @@ from flashpool.backend import Backend, Launch
 from flashpool.cpu import launch
 from flashpool.cpu.host import Host
 from flashpool.cpu.slide import Slide
+from flashpool.cpu.unpool import unpooler
 from flashpool.kernels.base import Kernel, Runtime
 from flashpool.kernels.jobs import Extreme, Job
 from flashpool.kernels.reduce import Reduce
@@ -25,7 +26,8 @@ AHEAD_BYTES = 4096
 
 class CpuBackend(Backend):
     device = torch.device("cpu")
-    needs_dense_rows = claims_in_order = True
+    needs_dense_rows = True
+    unpooler = unpooler
     tile_taps = 49
     allocate = staticmethod(launch.allocate)
 
@@ -73,17 +75,17 @@ class CpuBackend(Backend):
     def reduce(self, job: Job, alignment: int) -> Kernel:
         *outer, last = job.windows
         if last.pooled:
-            width, ahead = self.row_width(last.size, job.dtype) if last.dilation == 1 else 1, 0
+            width, ahead = self.row_width(last.size, job.dtype) if last.dilation == 1 else 1, _elements(job.reads)
         else:
             width = self.row_width(last.length, job.dtype, 4 if job.saved else 8)
-            ahead = 4 * job.strides[-2]
+            ahead = _next_strip(job, width)
         loads = [*(window.size for window in outer), ceil_div(last.size, width)]
         total = prod(loads)
         # A max waits longer for the one before than a sum does, so it needs more side by side.
         unroll = 1 if total < 16 or not (last.pooled and isinstance(job, Extreme)) else 2 if job.saved else 4
         block = Runtime(isqrt(total) // 4 * 4) if total > 256 else 0
         free = tuple(Runtime(n) if w.pooled else 1 for n, w in zip(loads, job.windows, strict=True))
-        prefetch = Runtime(max(_elements(job.reads), ahead)), 0
+        prefetch = Runtime(ahead), 0
         return Reduce(with_free_windows(job), width, free, unroll, block, ahead=prefetch)
 
     def spread(self, job: Job, alignment: int) -> Kernel:
@@ -107,6 +109,15 @@ class CpuBackend(Backend):
 
 def _elements(dtype: torch.dtype) -> int:
     return AHEAD_BYTES // dtype.itemsize
+
+
+def _next_strip(job: Job, width: int) -> int:
+    """For a thread that walks down `width` columns of a window: what it will read next but one."""
+    *outer, last = job.windows
+    window = outer[-1].size * job.strides[-2] if outer else 0
+    if sum(each.pooled for each in outer) == 1 and window * job.reads.itemsize <= 1 << 17:
+        return max(window, _elements(job.reads))
+    return width if last.length > 2 * width or not outer else max(4 * job.strides[-2], _elements(job.reads))
 
 
 def _next_band(job: Job, periods: Sequence[int]) -> tuple[int, int]:

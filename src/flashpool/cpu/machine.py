@@ -12,7 +12,7 @@ from flashpool.cpu.host import Host
 from flashpool.cpu.instructions import I32, I64, POINTER, Instructions, type_of
 from flashpool.cpu.masked import MaskedMemory
 from flashpool.kernels.base import OPERANDS
-from flashpool.trace import Machine, Number, Pointer, Value, Variable, minimum, unravel, within
+from flashpool.trace import Machine, Number, Pointer, Value, Variable, maximum, minimum, unravel, where, within
 
 CACHE_LINE = 64
 
@@ -33,6 +33,7 @@ class LlvmMachine(Machine):
         self._builder = ir.IRBuilder(self._function.append_basic_block())
         self._instructions = Instructions(self._builder, host)
         self._memory = MaskedMemory(self._instructions)
+        self._places: dict[Value, tuple[Number, ...]] = {}  # a tensor's span, and steps into it
         self._operands = {name: self._argument(i, POINTER) for i, name in enumerate(OPERANDS)}
 
     def finish(self) -> str:
@@ -51,6 +52,15 @@ class LlvmMachine(Machine):
     def pointer(self, name: str, dtype: torch.dtype) -> Pointer:
         return Pointer(self.node("pointer", dtype, 1, name))
 
+    def node(self, op: str, dtype: torch.dtype, width: int, *operands: Any) -> Value:
+        value = super().node(op, dtype, width, *operands)
+        if op == "offset" and operands[0] in self._places:
+            self._places[value] = *self._places[operands[0]], operands[1]
+        return value
+
+    def spans(self, base: Pointer, count: Number) -> None:
+        self._places[base.address] = (count,)
+
     def scratch(self, dtype: torch.dtype, count: int) -> Pointer:
         """Memory on this thread's stack."""
         return Pointer(Value(self, self._allocate(type_of(dtype), count), dtype))
@@ -62,7 +72,15 @@ class LlvmMachine(Machine):
             outer = unravel(number, extents[:-1]) if extents[:-1] else []
             first = number * row
             for column in self.range(begin - minimum(begin, first), minimum(end - first, row)):
-                yield [*outer, column]
+                yield [*map(self._opaque, outer), self._opaque(column)]
+
+    def _opaque(self, counter: Number) -> Number:
+        """Hidden from LLVM's strength reduction, which can spend a second on a tile's addresses."""
+        if not isinstance(counter, Value):
+            return counter
+        hidden = self._builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [counter.ref], False)
+        hidden.attributes.add("readnone")
+        return Value(self, hidden, self.index)
 
     def range(self, start: Number, stop: Number, step: Number = 1) -> Iterator[Value]:
         builder, counter = self._builder, Variable((self.lift(start, self.index),))
@@ -94,7 +112,8 @@ class LlvmMachine(Machine):
         if mask is True:
             loaded = self._builder.load(address.ref, typ=other.ref.type, align=1)
         else:
-            loaded = self._memory.load(address.ref, mask.broadcast(other.width).ref, other)
+            readable = self._readable(address, other.width)
+            loaded = self._memory.load(address.ref, mask.broadcast(other.width).ref, other, readable)
         return Value(self, loaded, other.dtype, other.width)
 
     def store(self, address: Value, value: Value, mask: Number) -> None:
@@ -102,6 +121,10 @@ class LlvmMachine(Machine):
             self._builder.store(value.ref, address.ref, align=1)
         else:
             self._memory.store(address.ref, mask.broadcast(value.width).ref, value)
+
+    def guard(self, offset: Number, mask: Number) -> Number:
+        # A masked access to an unmapped page does not fault, but takes hundreds of cycles.
+        return offset if mask is True else where(mask, self.lift(offset, self.index), 0)
 
     def prefetch(self, first: Pointer, count: int) -> None:
         for_reading, locality, data = I32(0), I32(3), I32(1)
@@ -119,8 +142,6 @@ class LlvmMachine(Machine):
         arguments = value.ref, self._addresses(base, offsets), mask.ref
         self._memory.intrinsic("scatter", ir.VoidType(), 2, *arguments)
 
-    claim = scatter  # whose lanes are stored in order
-
     def declare(self, initial: Value) -> Value:
         cell = Value(self, self._allocate(initial.ref.type), initial.dtype, initial.width)
         self.write(cell, initial)
@@ -132,6 +153,12 @@ class LlvmMachine(Machine):
 
     def write(self, cell: Value, value: Value) -> None:
         self.store(cell, value, True)
+
+    def _readable(self, address: Value, width: int) -> Value | None:
+        if width == 1 or address not in self._places:
+            return None
+        span, *steps = self._places[address]
+        return within(self.lift(sum(steps), self.index), maximum(span - (width - 1), 0))
 
     def _addresses(self, base: Pointer, offsets: Value) -> ir.Value:
         addresses = self._instructions.emit("offset", base.address.dtype, 1, base.address, offsets)

@@ -9,7 +9,7 @@ from flashpool.trace import Value
 
 
 class MaskedMemory:
-    """Where the host has no masked instruction, a full mask takes a plain one and the rest a call.
+    """Where the host has no masked instruction, a plain one serves if it can, and else a call.
 
     Left to LLVM, each such access would become a branch per element, in line.
     """
@@ -22,13 +22,16 @@ class MaskedMemory:
         aligned = (*arguments[:at], I32(1), *arguments[at:])
         return self.instructions.intrinsic(f"masked.{name}", result, *aligned)
 
-    def load(self, address: ir.Value, mask: ir.Value, other: Value) -> ir.Value:
+    def load(self, address: ir.Value, mask: ir.Value, other: Value, readable: Value | None) -> ir.Value:
+        """`readable`: whether the whole vector lies in the tensor, if that is known."""
         builder, kind = self.builder, other.ref.type
         if other.width > 1 and self.instructions.host.masks_memory(other.dtype.itemsize):
             return self.intrinsic("load", kind, 1, address, mask, other.ref)
-        with builder.if_else(self._full(mask), likely=True) as (full, partial):
-            with full:
-                plain = builder.load(address, typ=kind, align=1), builder.block
+        condition = readable.ref if readable is not None else self._full(mask)
+        with builder.if_else(condition, likely=True) as (whole, partial):
+            with whole:
+                loaded = builder.load(address, typ=kind, align=1)
+                plain = builder.select(mask, loaded, other.ref), builder.block
             with partial:
                 scalar = other.width == 1
                 some = other.ref if scalar else self._call("load", kind, address, mask, other.ref)

@@ -14,9 +14,9 @@ def from_bfloat16(bits: Value) -> Value:
 
 
 def to_bfloat16(value: Value) -> Value:
+    """A NaN that came from bfloat16 or from arithmetic has no low bits to carry out of."""
     bits = value.view(torch.int32)
-    rounded = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
-    return where(value.isnan(), 0x7FC0, rounded).to(torch.int16)
+    return ((bits + ((bits >> 16) & 1) + 0x7FFF) >> 16).to(torch.int16)
 
 
 def from_float16(bits: Value) -> Value:

@@ -117,9 +117,8 @@ class Slide(JobKernel):
     ) -> tuple[Access, list[Number]]:
         view, at = self.job.target if target else self.job.source, list(item)
         at[self.axis] = at[self.axis] + step
-        mask = every(
-            self.axis == len(at) - 1 or within(at[self.axis], view.extents[self.axis]),
-            machine.inside(at[-1], self.lanes, view.extents[-1]),
-        )
-        access = Access(machine, [dot(at, view.strides)], self.lanes, mask, self.ahead[target])
+        real = self.axis == len(at) - 1 or within(at[self.axis], view.extents[self.axis])
+        mask = every(real, machine.inside(at[-1], self.lanes, view.extents[-1]))
+        offset = machine.guard(dot(at, view.strides), real)
+        access = Access(machine, [offset], self.lanes, mask, self.ahead[target])
         return access, [*at[:-1], machine.ramp(at[-1], self.lanes)]

@@ -180,7 +180,7 @@ class TritonMachine(Machine):
         for i in range(width):
             (base + offsets.phase(i, width)).store(value.phase(i, width), mask.phase(i, width))
 
-    def claim(self, base: Pointer, offsets: Value, value: Value, mask: Value) -> None:
+    def scatter_max(self, base: Pointer, offsets: Value, value: Value, mask: Value) -> None:
         for i in range(offsets.width):
             offset, mine, wanted = (each.phase(i, offsets.width) for each in (offsets, value, mask))
             operands = self._addresses((base + offset).address, 1), self._rows(mine), (self._live & wanted).ref

@@ -12,6 +12,7 @@ from flashpool.backend import Backend
 from flashpool.gpu.machine import ACCESS_BYTES, WARP
 from flashpool.gpu.slide import Slide
 from flashpool.gpu.staged import StagedTile
+from flashpool.gpu.unpool import unpooler
 from flashpool.kernels.base import Kernel, Runtime, Threads
 from flashpool.kernels.jobs import Job, Linear
 from flashpool.kernels.reduce import Reduce
@@ -24,7 +25,8 @@ BUSY_THREADS = 1 << 17  # with several loads each in flight, enough to saturate 
 
 
 class GpuRules(Backend):
-    needs_dense_rows = claims_in_order = False
+    needs_dense_rows = False
+    unpooler = unpooler
     tile_taps = 128
 
     def slide_sizes(self, along_rows: bool) -> range:

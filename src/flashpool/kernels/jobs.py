@@ -172,9 +172,14 @@ class JobKernel(Kernel):
 
     def begin(self, machine: Machine) -> None:
         job = self.job
-        for operand, dtype in (("source", job.reads), ("saved", job.saved)):
-            if self.preloads and dtype:
-                machine.touch(machine.pointer(operand, dtype), prod(job.source.extents))
+        span = dot([extent - 1 for extent in job.source.extents], job.strides) + 1
+        reads_saved = job.backward or isinstance(job, Runs)
+        for operand, dtype in (("source", job.reads), ("saved", job.saved if reads_saved else None)):
+            if dtype:
+                start = Access(machine, (), 1, True).pointer(operand, dtype)
+                machine.spans(start, span)
+                if self.preloads:
+                    machine.touch(start, span)
 
 
 @dataclass(frozen=True)

@@ -70,13 +70,14 @@ class Patch:
 
     def _access(self, row: Coordinates, first: int, run: int, wanted: Number = True) -> Access:
         view, at, width = self.view, (*row, first), self.lanes * run
-        masks = [wanted]
+        masks, steps = [wanted], [dot(self.origin, view.strides)]
         for axis, (window, step) in enumerate(zip(self.job.windows, at, strict=True)):
-            count = width if axis == len(row) else 1
-            needless = 0 <= step <= self.safe[axis] - count if self.safe else False
-            if not needless and (window.pooled or axis == len(row)):
+            last = axis == len(row)
+            count, offset = width if last else 1, step * view.strides[axis]
+            safe = self.safe is not None and 0 <= step <= self.safe[axis] - count
+            if not safe and (window.pooled or last):
                 masks.append(self.machine.inside(self.origin[axis] + step, count, view.extents[axis]))
-        steps = [step * stride for step, stride in zip(at, view.strides, strict=True)]
+                offset = offset if last else self.machine.guard(offset, masks[-1])
+            steps.append(offset)
         fresh = not self.fresh or all(map(range.__contains__, self.fresh, at))
-        steps = [dot(self.origin, view.strides), *steps]
         return Access(self.machine, steps, width, every(*masks), self.ahead if fresh else 0)

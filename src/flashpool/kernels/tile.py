@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -58,9 +59,7 @@ class Tile(JobKernel):
             [_sources(job, window, at) for at in range(size)]
             for window, size in zip(job.windows, self.patch, strict=True)
         ]
-        ends = [max(max(sources, default=0) for sources in table) + 1 for table in tables]
-        sizes = _times(self.periods, source_steps)
-        fresh = [range(end - size, end) for end, size in zip(ends, sizes, strict=True)]
+        fresh = self._fresh(tables, _times(self.periods, source_steps))
         source = Patch(machine, job, job.source, source_at, lanes, self.load_run, source_safe, self.ahead[0], fresh)
         target = Patch(machine, job, job.target, target_at, lanes, self.store_run, target_safe, self.ahead[1])
         read = source.reader(column for sources in tables[-1] for column in sources)
@@ -74,6 +73,15 @@ class Tile(JobKernel):
 
         *rows, columns = map(range, self.patch)
         return target, {row: [result((*row, x)) for x in columns] for row in product(*rows)}
+
+    def _fresh(self, tables: list[list[Sources]], sizes: list[int]) -> list[range]:
+        """Of the source: what the patch to the left and the band above have not brought in."""
+        recent = [axis for axis, window in enumerate(self.job.windows) if window.pooled][-2:]
+        ends = [max(max(sources, default=0) for sources in table) + 1 for table in tables]
+        return [
+            range(end - size if axis in recent else -sys.maxsize, end)
+            for axis, (end, size) in enumerate(zip(ends, sizes, strict=True))
+        ]
 
     def first_period(self, axis: int, number: Number) -> Number:
         size = self._sizes()[axis]

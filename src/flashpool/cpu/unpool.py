@@ -1,0 +1,73 @@
+"""Unpooling. One thread takes all inputs that might name the same output, so order settles ties."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from flashpool.backend import Backend
+from flashpool.kernels.unpool import Unpool, Unpooler, UnpoolKernel
+from flashpool.trace import Machine, Number, Value, ceil_div, every, minimum
+
+_CHANNELS = 32  # side by side in one thread, which keeps threads off each other's cache lines
+
+
+@dataclass(frozen=True)
+class InOrder(UnpoolKernel):
+    def extents(self) -> list[Number]:
+        return [self.unpool.slabs, ceil_div(self.unpool.inner, _CHANNELS)]
+
+    def inputs(
+        self, machine: Machine, item: list[Number], backwards: bool
+    ) -> Iterator[tuple[Value, ...]]:
+        """Each input's place in the slab, and then what `named` gives."""
+        inner, low = self.unpool.inner, item[1] * _CHANNELS
+        for row in machine.range(0, self.unpool.inputs, inner):
+            first = self.unpool.inputs - inner - row if backwards else row
+            for channel in [0] if inner == 1 else machine.range(low, minimum(low + _CHANNELS, inner)):
+                yield first + channel, *self.named(machine, item[0], first + channel, 1, channel)
+
+
+@dataclass(frozen=True)
+class Deposit(InOrder):
+    """Writes into zeros, and sets the saved operand if an index is out of range."""
+
+    def work(self, machine: Machine, item: list[Number]) -> None:
+        target = self.large(machine, "target", item[0], self.unpool.dtype)
+        for at, place, exists, wrong in self.inputs(machine, item, backwards=False):
+            (target + place).store((self.small(machine, "source", item[0]) + at).load(1), exists)
+            machine.pointer("saved", torch.uint8).store(machine.constant(1, torch.uint8), wrong)
+
+
+@dataclass(frozen=True)
+class Withdraw(InOrder):
+    """The backward: from the end, the first to name an output marks it and takes its gradient."""
+
+    def work(self, machine: Machine, item: list[Number]) -> None:
+        source = self.large(machine, "source", item[0], self.unpool.dtype)
+        marks = self.large(machine, "saved", item[0], torch.uint8)
+        for at, place, exists, _ in self.inputs(machine, item, backwards=True):
+            first = every(exists, (marks + place).load(1).equals(0))
+            (marks + place).store(machine.constant(1, torch.uint8), exists)
+            (self.small(machine, "target", item[0]) + at).store((source + place).load(1, first))
+
+
+def unpooler(backend: Backend, unpool: Unpool, wide: bool) -> Unpooler:
+    deposit, withdraw = (backend.prepare(kind(unpool, wide=wide)) for kind in (Deposit, Withdraw))
+
+    def zeros(count: int) -> Tensor:
+        return backend.allocate((count,), (1,), torch.uint8).zero_()
+
+    def forward(input: Tensor, indices: Tensor, output: Tensor) -> tuple[Tensor, None]:
+        wrong = zeros(1)
+        deposit(input.data_ptr(), output.zero_().data_ptr(), wrong.data_ptr(), indices.data_ptr())
+        return wrong, None
+
+    def backward(gradient: Tensor, indices: Tensor, saved: Tensor | None, result: Tensor) -> None:
+        marks = zeros(unpool.slabs * unpool.outputs)
+        withdraw(gradient.data_ptr(), result.data_ptr(), marks.data_ptr(), indices.data_ptr())
+
+    return Unpooler(forward, backward)
