@@ -1,5 +1,7 @@
 """Pooling for PyTorch at the speed of memory."""
 
+from flashpool import nn
+from flashpool.adopt import convert, patch, revert
 from flashpool.errors import PoolError
 from flashpool.functional import (
     adaptive_avg_pool1d,
@@ -33,3 +35,46 @@ from flashpool.functional import (
     sum_pool2d,
     sum_pool3d,
 )
+from flashpool.plans import Plan, plan
+from flashpool.profiling import profile
+
+__all__ = [
+    "Plan",
+    "PoolError",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool1d_with_indices",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool2d_with_indices",
+    "adaptive_max_pool3d",
+    "adaptive_max_pool3d_with_indices",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "convert",
+    "lp_pool1d",
+    "lp_pool2d",
+    "lp_pool3d",
+    "max_pool1d",
+    "max_pool1d_with_indices",
+    "max_pool2d",
+    "max_pool2d_with_indices",
+    "max_pool3d",
+    "max_pool3d_with_indices",
+    "max_unpool1d",
+    "max_unpool2d",
+    "max_unpool3d",
+    "min_pool1d",
+    "min_pool2d",
+    "min_pool3d",
+    "nn",
+    "patch",
+    "plan",
+    "profile",
+    "revert",
+    "sum_pool1d",
+    "sum_pool2d",
+    "sum_pool3d",
+]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -21,6 +21,14 @@ DEVICE_TYPES = ("cpu", "cuda")
 
 # Runs a kernel on the addresses of its source, target, saved and input operands.
 Launch: TypeAlias = Callable[[int, int, int, int], object]
+
+
+class Request(NamedTuple):
+    """What a kernel is chosen for."""
+
+    algorithm: str
+    job: Job
+    alignment: int  # of the source's address, in bytes
 
 
 class Backend(ABC):
@@ -44,6 +52,12 @@ class Backend(ABC):
     @abstractmethod
     def most_taps(self, outputs: int, along_rows: bool) -> int | None:
         """Where so few windows would leave the device idle: the taps to split them into."""
+
+    def choose(self, request: Request) -> Kernel:
+        return getattr(self, request.algorithm)(request.job, request.alignment)
+
+    def tune(self, request: Request, time: Callable[[], float]) -> None:  # noqa: B027
+        """Makes `choose` give the kernel with which `time` is least, if there is any choice."""
 
     # Each of these chooses a kernel's settings. The source's address is a multiple of `alignment`.
 

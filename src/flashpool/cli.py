@@ -62,7 +62,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = bench.add_argument
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--dtype", choices=["float16", "bfloat16", "float32", "float64"], help="default: float16 on a GPU, else float32")
+    add(
+        "--dtype",
+        choices=["float16", "bfloat16", "float32", "float64"],
+        help="default: float16 on a GPU, else float32",
+    )
     add("--cases", nargs="+", default=["*"], metavar="GLOB", help="names or families")
     add("--full", action="store_true", help="on a CPU, inputs of 32 MB or one sample, not 4 MB")
     add("--perturb", type=int, metavar="SEED", help="change every shape at random")
@@ -93,7 +97,9 @@ def _run(chosen: Sequence[cases.Case], settings: Settings) -> list[report.Record
         if settings.device.type == "cuda" and len(chosen) > 8:
             from flashpool.bench.warm import compile_all, kernels_of
 
-            compile_all(k for case in chosen for k in kernels_of(case, settings.dtype, settings.device))
+            compile_all(
+                k for case in chosen for k in kernels_of(case, settings.dtype, settings.device)
+            )
         records = []
         for done, case in enumerate(chosen):
             progress.update(task, description=f"{case.name:32}", completed=done, refresh=True)

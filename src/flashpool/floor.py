@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from flashpool.backend import Launch, backend_for
 from flashpool.kernels.base import Kernel, Runtime
 from flashpool.kernels.jobs import Access
+from flashpool.pool import Pool
 from flashpool.timing import Call, compare, copies_needed
 from flashpool.trace import Machine, Number, Pointer, ceil_div, minimum
 
@@ -54,8 +56,21 @@ class Stream(Kernel):
             vector("target", at, self.writes).store(total, wanted)
 
 
+def traffic(
+    pool: Pool, shape: Sequence[int], channels_last: bool, itemsize: int
+) -> list[tuple[int, int]]:
+    """The bytes that must be read and written: by inference, by forward, and by backward."""
+    inputs, outputs = prod(shape) * itemsize, prod(pool.output_shape(shape, torch.float32))
+    windows = pool.windows(shape[-pool.rank :])[0] if outputs else []
+    rows = windows if channels_last else windows[:-1]  # a stride saves only what it skips whole
+    read = int(inputs * prod(min(w.size * w.count / w.length, 1) for w in rows))
+    written = outputs * (itemsize + (pool.index_dtype.itemsize if pool.index_dtype else 0))
+    saved, again = outputs * bool(pool.extreme), inputs * (pool.reduction == "lp")
+    return [(read, written), (read, written + saved), (outputs * itemsize + saved + again, inputs)]
+
+
 def floor_calls(
-    traffic: Sequence[tuple[int, int]], device: torch.device
+    moves: Sequence[tuple[int, int]], device: torch.device
 ) -> dict[int, list[Callable[[], list[Tensor]]]]:
     """By depth, and for each copy of the sources: a call that moves these bytes, (read, written).
 
@@ -63,10 +78,13 @@ def floor_calls(
     """
     backend = backend_for(device)
     width = backend.row_width(1 << 10, _WORD)
-    vectors = [[max(n // (width * _WORD.itemsize), 1) for n in moved] for moved in traffic]
+    vectors = [[max(n // (width * _WORD.itemsize), 1) for n in moved] for moved in moves]
     copies = [
-        [torch.randint(1 << 20, (reads * width,), dtype=_WORD, device=device) for reads, _ in vectors]
-        for _ in range(copies_needed(device, traffic[0][0]))
+        [
+            torch.randint(1 << 20, (reads * width,), dtype=_WORD, device=device)
+            for reads, _ in vectors
+        ]
+        for _ in range(copies_needed(device, moves[0][0]))
     ]
 
     def prepare(reads: int, writes: int, depth: int) -> Launch:
@@ -84,16 +102,19 @@ def floor_calls(
         return targets
 
     kernels = {depth: [prepare(*moved, depth) for moved in vectors] for depth in DEPTHS}  # type: ignore[call-arg]
-    return {depth: [partial(call, each, sources) for sources in copies] for depth, each in kernels.items()}
+    return {
+        depth: [partial(call, each, sources) for sources in copies]
+        for depth, each in kernels.items()
+    }
 
 
 def beside_floor(
     contenders: Mapping[str, Sequence[Call]],
-    traffic: Sequence[tuple[int, int]],
+    moves: Sequence[tuple[int, int]],
     device: torch.device,
     seconds: float = 0.03,
 ) -> dict[str, float]:
-    """Microseconds for each contender and, as "floor", for the traffic, all measured alike."""
-    everyone: dict[str | int, Sequence[Call]] = {**contenders, **floor_calls(traffic, device)}  # type: ignore[dict-item]
+    """Microseconds for each contender and, as "floor", for the moves, all measured alike."""
+    everyone: dict[str | int, Sequence[Call]] = {**contenders, **floor_calls(moves, device)}  # type: ignore[dict-item]
     times = compare(everyone, device, seconds)
     return {name: times[name] for name in contenders} | {"floor": min(times[n] for n in DEPTHS)}

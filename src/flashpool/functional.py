@@ -14,11 +14,17 @@ max_pool2d = pooling("max_pool2d", "max", 2, arguments.extremes)
 max_pool3d = pooling("max_pool3d", "max", 3, arguments.extremes)
 """The maximum of each 3-d window, and optionally where it is."""
 
-max_pool1d_with_indices = pooling("max_pool1d_with_indices", "max", 1, arguments.extremes_with_indices)
+max_pool1d_with_indices = pooling(
+    "max_pool1d_with_indices", "max", 1, arguments.extremes_with_indices
+)
 """The maximum of each 1-d window and where it is."""
-max_pool2d_with_indices = pooling("max_pool2d_with_indices", "max", 2, arguments.extremes_with_indices)
+max_pool2d_with_indices = pooling(
+    "max_pool2d_with_indices", "max", 2, arguments.extremes_with_indices
+)
 """The maximum of each 2-d window and where it is."""
-max_pool3d_with_indices = pooling("max_pool3d_with_indices", "max", 3, arguments.extremes_with_indices)
+max_pool3d_with_indices = pooling(
+    "max_pool3d_with_indices", "max", 3, arguments.extremes_with_indices
+)
 """The maximum of each 3-d window and where it is."""
 
 min_pool1d = pooling("min_pool1d", "min", 1, arguments.extremes)
@@ -63,11 +69,17 @@ adaptive_max_pool2d = pooling("adaptive_max_pool2d", "max", 2, arguments.extreme
 adaptive_max_pool3d = pooling("adaptive_max_pool3d", "max", 3, arguments.extreme_bins)
 """The maximum of each of `output_size` 3-d bins, and optionally where it is."""
 
-adaptive_max_pool1d_with_indices = pooling("adaptive_max_pool1d_with_indices", "max", 1, arguments.bins_with_indices)
+adaptive_max_pool1d_with_indices = pooling(
+    "adaptive_max_pool1d_with_indices", "max", 1, arguments.bins_with_indices
+)
 """The maximum of each of `output_size` 1-d bins and where it is."""
-adaptive_max_pool2d_with_indices = pooling("adaptive_max_pool2d_with_indices", "max", 2, arguments.bins_with_indices)
+adaptive_max_pool2d_with_indices = pooling(
+    "adaptive_max_pool2d_with_indices", "max", 2, arguments.bins_with_indices
+)
 """The maximum of each of `output_size` 2-d bins and where it is."""
-adaptive_max_pool3d_with_indices = pooling("adaptive_max_pool3d_with_indices", "max", 3, arguments.bins_with_indices)
+adaptive_max_pool3d_with_indices = pooling(
+    "adaptive_max_pool3d_with_indices", "max", 3, arguments.bins_with_indices
+)
 """The maximum of each of `output_size` 3-d bins and where it is."""
 
 max_unpool1d = unpooling("max_unpool1d", 1)

@@ -82,7 +82,9 @@ def _in_format(tensor: Tensor, channels_last: bool) -> Tensor:
 def _new_saved(pool: Pool, input: Tensor, output_shape: Sequence[int], last: bool) -> Tensor:
     if not _is_opaque(pool):
         dtype = torch.uint8 if pool.extreme else widened(input.dtype)
-        return _empty(input, output_shape, last, dtype if pool.reduction not in ("sum", "avg") else None)
+        return _empty(
+            input, output_shape, last, dtype if pool.reduction not in ("sum", "avg") else None
+        )
     # The most that any split into passes saves, in arithmetic that symbolic sizes can do: an offset
     # for each result of each axis, and for each part of a window that is cut up.
     shape, offsets = list(input.shape), input.numel() // 64 + 128
@@ -175,7 +177,9 @@ def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
     ctx.pool, ctx.shape = _as_pool(fields), input.shape
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[2], input if ctx.pool.reduction == "lp" or not ctx.trains else None)
+    ctx.save_for_backward(
+        output[2], input if ctx.pool.reduction == "lp" or not ctx.trains else None
+    )
 
 
 def _pool_derivative(ctx: Any, gradient: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:

@@ -10,6 +10,7 @@ from math import prod
 from typing import NamedTuple
 
 from flashpool.backend import Backend
+from flashpool.errors import PoolError
 from flashpool.trace import ceil_div
 from flashpool.windows import Window
 
@@ -42,13 +43,19 @@ def split(
     """`offsets`: whether winners are recorded. `algorithm` overrides the rules."""
     passes: list[Pass] = []
     left = list(windows)
-    divisible &= any(w.period > 1 for w in left) or prod(w.size for w in left) > ONE_PASS_TAPS
+    small = all(w.period == 1 for w in left) and prod(w.size for w in left) <= ONE_PASS_TAPS
+    divisible &= not small or algorithm == "slide"
     while not passes or any(window.pooled for window in left):
         pooled = [axis for axis, window in enumerate(left) if window.pooled] or [0]
-        for first in pooled if divisible or algorithm else pooled[:1]:
+        for first in pooled if divisible else pooled[:1]:
             group = tuple(Window.identity(w.length) if i < first else w for i, w in enumerate(left))
             if chosen := _choose(group, backend, offsets, algorithm):
                 break
+        if algorithm and not chosen:
+            sizes = tuple(window.size for window in group if window.pooled)
+            raise PoolError(
+                f"algorithm {algorithm!r} does not take windows of size {sizes} at this stride"
+            )
         step = chosen or Pass("reduce", group, "no other algorithm takes these windows")
         left[first:] = [Window.identity(window.count) for window in left[first:]]
         if step.algorithm == "reduce" and divisible and (cut := _cut(group, backend)):
@@ -57,6 +64,11 @@ def split(
             left[first:] = rest[first:]
         passes.append(step)
     return passes
+
+
+def single_pass(windows: Sequence[Window], backend: Backend) -> Pass:
+    """All axes at once, for a backward that has only the final winners to go by."""
+    return _choose(tuple(windows), backend, True, "tile") or Pass("reduce", tuple(windows), "")
 
 
 def along_rows(windows: Sequence[Window]) -> bool:

@@ -31,11 +31,11 @@ def route(pool: Pool, input: Any) -> Any:
     if is_sharded(input):
         counts = pool.output_shape(input.shape, input.dtype)[-pool.rank :]
         return by_shard(partial(route, pool), counts, input)
-    input = autocast(input, pool.reduction, pool.rank, pool.index_dtype is not None)
+    input = autocast(input, pool.reduction, pool.rank, bool(pool.index_dtype and not pool.adaptive))
     trains = input.requires_grad and torch.is_grad_enabled()
     if needs_torch(input) or (not trains and _fuses_better(pool, input)):
         output, indices = decomposed(pool, input, pool.index_dtype is not None)
-    elif is_plain(input) and not torch._C._has_torch_function_unary(input):
+    elif is_plain(input):
         return runner(schedule_for(pool, input, trains), trains)(input)
     else:
         pool.output_shape(input.shape, input.dtype)
@@ -61,7 +61,9 @@ def needs_torch(input: Tensor) -> bool:
     if torch.compiler.is_dynamo_compiling():
         transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
         return transformed or type(input) not in PLAIN
-    return is_transformed() or type(input) not in (*PLAIN, FakeTensor, FunctionalTensor)
+    kind = type(input)
+    dispatches = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return is_transformed() or (dispatches and kind not in (FakeTensor, FunctionalTensor))
 
 
 def may_autocast(reduction: str, rank: int) -> bool:

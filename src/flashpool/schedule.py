@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from math import prod
+from typing import Any
 
 import torch
 
@@ -17,7 +21,7 @@ from flashpool.layout import (
     memory_order,
     strides_in_format,
 )
-from flashpool.passes import split
+from flashpool.passes import single_pass, split
 from flashpool.pool import LARGEST, Pool
 from flashpool.program import Program
 from flashpool.stages import Stage, Stager
@@ -53,6 +57,7 @@ class Schedule:
         self.saved_bytes = 0
         self.stager: Stager | None = None  # stays None if there is nothing to compute
         self.copies = False
+        self._from_indices: dict[torch.dtype, tuple[Program, Schedule]] = {}
         self._allocate = self.backend.allocate
         self._order = memory_order(len(shape), self.channels_last)
         if prod(self.output_shape):
@@ -62,7 +67,7 @@ class Schedule:
         pool, shape = self.pool, self.shape
         pooled, divisor = pool.windows(shape[-pool.rank :])
         by_axis = [*map(Window.identity, shape[: -pool.rank]), *pooled]
-        windows = [by_axis[axis] for axis in self._order]
+        self._windows = windows = [by_axis[axis] for axis in self._order]
         # An integer average is truncated once, so its divisors cannot be shared among passes.
         divisible = self.dtype.is_floating_point or pool.reduction != "avg"
         passes = split(windows, self.backend, saves and bool(pool.extreme), divisible, algorithm)
@@ -100,6 +105,25 @@ class Schedule:
     @cached_property
     def locate_program(self) -> Program:
         return Program(self.locate_stages(), self.backend)
+
+    def replace_forward(self, kernel: Callable[[torch.Tensor, torch.Tensor, Any], object]) -> None:
+        """Has `kernel(input, output, offsets)` compute the forward, with offsets like the output."""
+        if self.stager is None:
+            return
+        if self.pool.extreme:
+            self.stager = replace(self.stager, passes=[single_pass(self._windows, self.backend)])
+        dtype = self.stager.saved_dtype
+        self.saved_bytes = prod(self.output_shape) * dtype.itemsize if dtype else 0
+
+        def forward(input: torch.Tensor, saved: Any = None, output: Any = None) -> torch.Tensor:
+            if output is None:
+                output = self._allocate(self.output_shape, self.output_strides, self.dtype)
+            if dtype:
+                saved = saved.view(dtype).as_strided(self.output_shape, self.output_strides)
+            kernel(input.detach(), output, saved)
+            return output
+
+        self.forward = forward  # type: ignore[method-assign]
 
     def new_saved(self) -> torch.Tensor | None:
         return self._allocate((self.saved_bytes,), (1,), torch.uint8) if self.saved_bytes else None
@@ -142,6 +166,27 @@ class Schedule:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (saved, input)]
         self.backward_program(gradient, into, *addresses)
         return into
+
+    def backward_from_indices(
+        self,
+        gradient: torch.Tensor,
+        indices: torch.Tensor,
+        input: torch.Tensor | None = None,
+        into: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if self.stager is None:
+            return self.backward(gradient, None, input, into)
+        if indices.dtype not in self._from_indices:
+            whole = copy(self)
+            whole.stager = replace(self.stager, passes=[single_pass(self._windows, self.backend)])
+            vars(whole).pop("backward_program", None)
+            in_plane = [axis >= len(self.shape) - self.pool.rank for axis in self._order]
+            relabel = Program([whole.stager.relabel(in_plane, indices.dtype)], self.backend)
+            self._from_indices[indices.dtype] = relabel, whole
+        relabel, whole = self._from_indices[indices.dtype]
+        offsets = self._allocate((relabel.stages[0].elements,), (1,), relabel.stages[0].dtype)
+        relabel(dense(self.backend, indices, self.output_strides), offsets)
+        return whole.backward(gradient, offsets, input, into)
 
 
 def dense(backend: Backend, tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

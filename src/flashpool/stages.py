@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flashpool.backend import ALIGNMENT, Backend
+from flashpool.backend import ALIGNMENT, Backend, Request
 from flashpool.kernels.base import Kernel, Runtime
 from flashpool.kernels.jobs import Extreme, Job, Linear, Route, Runs, Share, Total, widened
 from flashpool.kernels.locate import Locate
+from flashpool.kernels.relabel import Relabel
 from flashpool.kernels.specialise import free_window
 from flashpool.layout import canonical, dense_strides
 from flashpool.passes import Pass
@@ -31,6 +32,7 @@ class Stage(NamedTuple):
     elements: int  # of its target
     saved_at: int = 0  # bytes into the saved buffer
     sparse: bool = False  # whether it needs a target of zeros
+    request: Request | None = None
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,9 @@ class Stager:
     def saved_starts(self) -> list[int]:
         """Where each pass's elements start in the saved buffer, and where they end."""
         counts = [prod(window.count for window in step.windows) for step in self.passes]
-        earlier = [ceil_div(n, ALIGNMENT) * ALIGNMENT * bool(self.pool.extreme) for n in counts[:-1]]
+        earlier = [
+            ceil_div(n, ALIGNMENT) * ALIGNMENT * bool(self.pool.extreme) for n in counts[:-1]
+        ]
         return [0, *accumulate([*earlier, counts[-1]])]
 
     def forward(self, strides: Sequence[int], alignment: int) -> list[Stage]:
@@ -94,11 +98,21 @@ class Stager:
         )
         return Stage(kernel, self.pool.index_dtype, prod(outputs))
 
+    def relabel(self, in_plane: Sequence[bool], index_dtype: torch.dtype) -> Stage:
+        assert self.saved_dtype is not None
+        ((_, windows, _),) = self.passes
+        width = self.backend.row_width(windows[-1].count, torch.int64)
+        wide = _is_wide(windows, dense_strides([window.length for window in windows]))
+        described = tuple(map(free_window, windows)), tuple(in_plane), index_dtype, self.saved_dtype
+        return Stage(Relabel(*described, width, wide=wide), self.saved_dtype, self.saved_starts[-1])
+
     def _job(self, number: int, windows: tuple[Window, ...], strides: tuple[int, ...]) -> Job:
         pool, first, last = self.pool, number == 0, number == len(self.passes) - 1
         if pool.extreme:
             shared = windows, strides, self.dtype, self.dtype, self.saved_dtype
-            return Extreme(*shared, pool.extreme == "max", absolute=first and pool.reduction == "lp")
+            return Extreme(
+                *shared, pool.extreme == "max", absolute=first and pool.reduction == "lp"
+            )
         reads, writes = (self.dtype if end else widened(self.dtype) for end in (first, last))
         job = Total(windows, strides, reads, writes, exponent=pool.power if first else 1)
         if not last:
@@ -122,21 +136,25 @@ class Stager:
         elements = prod(job.lengths if isinstance(job, Runs) else job.target.extents)
         wide = _is_wide(job.windows, job.strides) or elements >= NARROW
         wide |= isinstance(job, Linear) and max(abs(job.divisor), job.gain) >= NARROW
-        kernel = replace(getattr(self.backend, algorithm)(job, alignment), wide=wide)
+        request = Request(algorithm, job, alignment)
+        kernel = replace(self.backend.choose(request), wide=wide)
         saved_at = self.saved_starts[number] * job.saved.itemsize if job.saved else 0
-        return Stage(kernel, job.writes, elements, saved_at, sparse)
+        return Stage(kernel, job.writes, elements, saved_at, sparse, request)
 
 
 def offset_dtype(taps: int) -> torch.dtype:
+    """With room for one more label, which means no tap."""
     kinds = (torch.uint8, torch.int16, torch.int32, torch.int64)
-    return next(dtype for dtype in kinds if taps - 1 <= torch.iinfo(dtype).max)
+    return next(dtype for dtype in kinds if taps <= torch.iinfo(dtype).max)
 
 
 def _backward_algorithm(forward: str, job: Job) -> str:
     if forward == "slide":
         return "spread" if isinstance(job, Route) and job.absolute else "slide"
     # A tile of wide windows side by side would store each thread's results far apart.
-    if forward == "tile" and not (len(job.windows) == 1 and 4 < job.windows[0].stride == job.windows[0].size):
+    if forward == "tile" and not (
+        len(job.windows) == 1 and 4 < job.windows[0].stride == job.windows[0].size
+    ):
         return "tile"
     rare = prod(job.source.extents) * _SPARSE_FROM <= prod(job.target.extents)
     return "sparse" if isinstance(job, Route) and rare else "spread"

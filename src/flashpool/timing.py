@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 Key = TypeVar("Key")
 Call = Callable[[], Any]
@@ -22,7 +23,23 @@ _ROUNDS = 3
 
 def copies_needed(device: torch.device, size: int) -> int:
     """How many inputs of `size` bytes to rotate, so that a GPU finds none in its cache."""
-    return min(max(-(-_COLD_BYTES // max(size, 1)), 2), _MOST_COPIES) if device.type == "cuda" else 1
+    return (
+        min(max(-(-_COLD_BYTES // max(size, 1)), 2), _MOST_COPIES) if device.type == "cuda" else 1
+    )
+
+
+def step(function: Callable[..., Any], operands: Sequence[Tensor], gradient: Tensor | None) -> Any:
+    """The forward, and the backward to the first operand if there is a gradient."""
+    if gradient is None:
+        return function(*operands)
+    input = operands[0].detach().requires_grad_()
+    output = first(function(input, *operands[1:]))
+    return output, torch.autograd.grad(output, input, gradient)[0]
+
+
+def first(result: Any) -> Tensor:
+    """The output among a pooling call's results."""
+    return torch.as_tensor(result[0] if isinstance(result, tuple) else result)
 
 
 def compare(
@@ -42,7 +59,9 @@ def compare(
 
 def _fastest(call: Call, seconds: float) -> float:
     times: list[float] = []
-    while sum(times[:1]) < 10 * seconds and (len(times) < 3 or (sum(times) < seconds and len(times) < 200)):
+    while sum(times[:1]) < 10 * seconds and (
+        len(times) < 3 or (sum(times) < seconds and len(times) < 200)
+    ):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)

@@ -154,7 +154,10 @@ class Unpooling(torch.autograd.Function):
         output_shape = shape[:-rank] + lengths
         run = _unpooler(shape, output_shape, rank, last, (input.dtype, indices.dtype), backend)
         small, large = strides_in_format(shape, last), strides_in_format(output_shape, last)
-        output, indices = backend.allocate(output_shape, large, input.dtype), dense(backend, indices, small)
+        output, indices = (
+            backend.allocate(output_shape, large, input.dtype),
+            dense(backend, indices, small),
+        )
         wrong, saved = run.forward(dense(backend, input, small), indices, output)
         message = f"indices must be -1 or below {prod(lengths)}, the size of an output plane"
         if input.is_cuda:
@@ -173,8 +176,12 @@ class Unpooling(torch.autograd.Function):
             with torch.enable_grad():
                 input = torch.zeros_like(indices, dtype=gradient.dtype, requires_grad=True)
                 output = _decomposed(ctx.lengths, input, indices)
-            (result,) = torch.autograd.grad(output, input, gradient, create_graph=torch.is_grad_enabled())
+            (result,) = torch.autograd.grad(
+                output, input, gradient, create_graph=torch.is_grad_enabled()
+            )
             return result, None, None
         result = backend.allocate(tuple(indices.shape), small, gradient.dtype)
-        ctx.run.backward(dense(backend, gradient, large), dense(backend, indices, small), saved, result)
+        ctx.run.backward(
+            dense(backend, gradient, large), dense(backend, indices, small), saved, result
+        )
         return result, None, None

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from flashpool.entry import PARSERS
+from flashpool.floor import traffic
 from flashpool.layout import strides_in_format
 from flashpool.pool import Pool
 
@@ -64,16 +65,12 @@ class Case:
 
     def traffic(self, itemsize: int) -> list[tuple[int, int]]:
         """The bytes that must be read and written: by inference, by forward, and by backward."""
-        inputs, outputs = prod(self.shape) * itemsize, prod(self.output_shape)
         if self.op == "max_unpool":
-            return [(outputs * (itemsize + 8), inputs)] * 2 + [(inputs + outputs * 8, outputs * itemsize)]
-        windows, _ = self.pool.windows(self.shape[2:])
-        rows = windows if self.layout == "channels_last" else windows[:-1]
-        read = int(inputs * prod(min(w.size * w.count / w.length, 1) for w in rows))
-        written = outputs * (itemsize + 8 * bool(self.pool.index_dtype))
-        saved = outputs * bool(self.pool.extreme)
-        again = inputs * (self.op == "lp_pool")
-        return [(read, written), (read, written + saved), (outputs * itemsize + saved + again, inputs)]
+            inputs, outputs = prod(self.shape) * itemsize, prod(self.output_shape)
+            return [(outputs * (itemsize + 8), inputs)] * 2 + [
+                (inputs + outputs * 8, outputs * itemsize)
+            ]
+        return traffic(self.pool, self.shape, self.layout == "channels_last", itemsize)
 
     def cut(self, elements: int, channels: bool) -> Case:
         """With the batch, and if allowed the channels, cut to this many elements or the fewest."""
@@ -95,7 +92,9 @@ class Case:
         if not pool.adaptive:
             whole = [size == length for size, length in zip(pool.size, lengths, strict=True)]
             sizes = [n if w else size for n, w, size in zip(changed, whole, pool.size, strict=True)]
-            changed = [max(n, min(size, old)) for n, size, old in zip(changed, sizes, lengths, strict=True)]
+            changed = [
+                max(n, min(size, old)) for n, size, old in zip(changed, sizes, lengths, strict=True)
+            ]
             args["kernel_size"] = tuple(sizes)
         shape = near(batch), near(width, 8) if width >= 16 else width, *changed
         return replace(self, shape=shape, args=args)
@@ -103,7 +102,9 @@ class Case:
 
 def load(text: str | None = None) -> Iterator[Case]:
     """The built-in cases, or those of a file in their format; one for each layout."""
-    for entry in json.loads(text or resources.files(__package__).joinpath("workloads.json").read_text()):
+    for entry in json.loads(
+        text or resources.files(__package__).joinpath("workloads.json").read_text()
+    ):
         args = {name: tuple(x) if isinstance(x, list) else x for name, x in entry["args"].items()}
         known = {name: entry[name] for name in Case.__dataclass_fields__ if name in entry}
         case = Case(**known | {"shape": tuple(entry["shape"]), "args": args})

@@ -58,5 +58,7 @@ def by_case(records: Sequence[Record], losses: float | None = None) -> Rows:
             if losses is None or (best and times[OURS] > losses * best):
                 peer = [who for who, time in times.items() if time == best][-1:] or [""]
                 cells = f"{times[OURS]:.1f}", f"{times['floor']:.1f}", *peer
-                rows.append([record["name"], record["layout"], name, *cells, f"{best:.1f}" if best else ""])
+                rows.append(
+                    [record["name"], record["layout"], name, *cells, f"{best:.1f}" if best else ""]
+                )
     return rows

@@ -13,7 +13,7 @@ from torch import Tensor
 from flashpool import functional
 from flashpool.bench.cases import Case
 from flashpool.floor import beside_floor
-from flashpool.timing import copies_needed
+from flashpool.timing import copies_needed, first, step
 
 # From a case and an example input to the call that computes it, or None if the peer cannot.
 Peer: TypeAlias = Callable[[Case, Tensor], Callable[..., Any] | None]
@@ -38,7 +38,9 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
     inputs = [_operands(case, settings) for _ in range(copies_needed(device, inference[0]))]
     slow = case.taps > settings.most_taps
     expected = _verify(_corner(case) if slow else case, settings, None if slow else inputs[0])
-    record: dict[str, Any] = {name: getattr(case, name) for name in ("name", "family", "layout", "shape")}
+    record: dict[str, Any] = {
+        name: getattr(case, name) for name in ("name", "family", "layout", "shape")
+    }
     for name, traffic in zip(PASSES, ([inference], [forward, backward]), strict=True):
         trains = name == "training"
         if trains and not case.backward:
@@ -49,11 +51,15 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
             functions["torch"] = case.bound(torch.nn.functional)
         for peer, build in settings.peers.items():
             function = build(case, example)
-            if function and (slow or _agrees(function(example, *inputs[0][1:]), expected, settings.dtype)):
+            if function and (
+                slow or _agrees(function(example, *inputs[0][1:]), expected, settings.dtype)
+            ):
                 functions[peer] = function
-        gradients = [torch.randn_like(_first(functions[OURS](*x))) if trains else None for x in inputs]
+        gradients = [
+            torch.randn_like(first(functions[OURS](*x))) if trains else None for x in inputs
+        ]
         calls = {
-            who: [partial(_step, function, *pair) for pair in zip(inputs, gradients, strict=True)]
+            who: [partial(step, function, *pair) for pair in zip(inputs, gradients, strict=True)]
             for who, function in functions.items()
         }
         record[name] = beside_floor(calls, traffic, device, settings.seconds)
@@ -66,18 +72,6 @@ def _operands(case: Case, settings: Settings) -> tuple[Tensor, ...]:
         return (input,)
     pool = getattr(functional, case.function.replace("unpool", "pool"))
     return pool(input, **case.args, return_indices=True)
-
-
-def _step(function: Callable[..., Any], operands: tuple[Tensor, ...], gradient: Tensor | None) -> Any:
-    if gradient is None:
-        return function(*operands)
-    input = operands[0].detach().requires_grad_()
-    output = _first(function(input, *operands[1:]))
-    return output, torch.autograd.grad(output, input, gradient)[0]
-
-
-def _first(result: Any) -> Tensor:
-    return torch.as_tensor(result[0] if isinstance(result, tuple) else result)
 
 
 def _corner(case: Case) -> Case:
@@ -93,17 +87,17 @@ def _verify(case: Case, settings: Settings, operands: tuple[Tensor, ...] | None)
     ours, theirs = case.bound(functional), case.bound(torch.nn.functional)
     # Contiguous, since torch's channels-last average backward is wrong for some paddings on a GPU.
     wide = input.to(torch.promote_types(input.dtype, torch.float32)).contiguous()
-    actual, expected = [_first(ours(input, *rest))], [_first(theirs(wide, *rest))]
+    actual, expected = [first(ours(input, *rest))], [first(theirs(wide, *rest))]
     if case.backward:
         gradient = torch.randn_like(actual[0])
-        actual += _step(ours, (input, *rest), gradient)
-        expected += _step(theirs, (wide, *rest), gradient.to(wide.dtype).contiguous())
+        actual += step(ours, (input, *rest), gradient)
+        expected += step(theirs, (wide, *rest), gradient.to(wide.dtype).contiguous())
     if not all(_agrees(*pair, input.dtype) for pair in zip(actual, expected, strict=True)):
         raise ArithmeticError(f"flashpool and torch disagree on {case}")
     return expected[0]
 
 
 def _agrees(result: Any, expected: Tensor, dtype: torch.dtype) -> bool:
-    actual, expected = _first(result).detach(), expected.detach()
+    actual, expected = first(result).detach(), expected.detach()
     tolerance = max(4 * torch.finfo(dtype).eps, 1e-4) * expected.abs().max()
     return actual.shape == expected.shape and bool((actual - expected).abs().max() <= tolerance)

@@ -48,7 +48,9 @@ class CpuBackend(Backend):
     def row_width(self, length: int, dtype: torch.dtype, registers: int = 1) -> int:
         """As many registers as the row fills, up to `registers`; part of one if that covers it."""
         full = self.host.vector_bytes // max(dtype.itemsize, 4)
-        while registers > 1 and ceil_div(length, full * registers) * full * registers > 1.3 * length:
+        while (
+            registers > 1 and ceil_div(length, full * registers) * full * registers > 1.3 * length
+        ):
             registers //= 2
         return next((n for n in (full // 4, full // 2) if n >= max(length, 4)), full * registers)
 
@@ -75,14 +77,23 @@ class CpuBackend(Backend):
     def reduce(self, job: Job, alignment: int) -> Kernel:
         *outer, last = job.windows
         if last.pooled:
-            width, ahead = self.row_width(last.size, job.dtype) if last.dilation == 1 else 1, _elements(job.reads)
+            width, ahead = (
+                self.row_width(last.size, job.dtype) if last.dilation == 1 else 1,
+                _elements(job.reads),
+            )
         else:
             width = self.row_width(last.length, job.dtype, 4 if job.saved else 8)
             ahead = _next_strip(job, width)
         loads = [*(window.size for window in outer), ceil_div(last.size, width)]
         total = prod(loads)
         # A max waits longer for the one before than a sum does, so it needs more side by side.
-        unroll = 1 if total < 16 or not (last.pooled and isinstance(job, Extreme)) else 2 if job.saved else 4
+        unroll = (
+            1
+            if total < 16 or not (last.pooled and isinstance(job, Extreme))
+            else 2
+            if job.saved
+            else 4
+        )
         block = Runtime(isqrt(total) // 4 * 4) if total > 256 else 0
         free = tuple(Runtime(n) if w.pooled else 1 for n, w in zip(loads, job.windows, strict=True))
         prefetch = Runtime(ahead), 0
@@ -117,7 +128,11 @@ def _next_strip(job: Job, width: int) -> int:
     window = outer[-1].size * job.strides[-2] if outer else 0
     if sum(each.pooled for each in outer) == 1 and window * job.reads.itemsize <= 1 << 17:
         return max(window, _elements(job.reads))
-    return width if last.length > 2 * width or not outer else max(4 * job.strides[-2], _elements(job.reads))
+    return (
+        width
+        if last.length > 2 * width or not outer
+        else max(4 * job.strides[-2], _elements(job.reads))
+    )
 
 
 def _next_band(job: Job, periods: Sequence[int]) -> tuple[int, int]:

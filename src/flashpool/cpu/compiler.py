@@ -20,7 +20,9 @@ CACHED_KERNELS = 1024
 _lock = threading.RLock()
 _names = count()
 # A child must not inherit LLVM in the middle of another thread's compilation.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 class Compiled(NamedTuple):

@@ -84,7 +84,9 @@ class Instructions:
         ahead = self._compare("lt", *((right, left) if op == "max" else (left, right)))
         best = self.builder.select(ahead, left.ref, right.ref)  # x86's max: right, if either is NaN
         if left.dtype.is_floating_point:
-            best = self.builder.select(self.builder.fcmp_ordered("ord", left.ref, left.ref), best, left.ref)
+            best = self.builder.select(
+                self.builder.fcmp_ordered("ord", left.ref, left.ref), best, left.ref
+            )
         return best
 
     def _outlasts(self, dtype: torch.dtype, width: int, a: Value, b: Value, new: Value) -> ir.Value:

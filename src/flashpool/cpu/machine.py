@@ -12,7 +12,18 @@ from flashpool.cpu.host import Host
 from flashpool.cpu.instructions import I32, I64, POINTER, Instructions, type_of
 from flashpool.cpu.masked import MaskedMemory
 from flashpool.kernels.base import OPERANDS
-from flashpool.trace import Machine, Number, Pointer, Value, Variable, maximum, minimum, unravel, where, within
+from flashpool.trace import (
+    Machine,
+    Number,
+    Pointer,
+    Value,
+    Variable,
+    maximum,
+    minimum,
+    unravel,
+    where,
+    within,
+)
 
 CACHE_LINE = 64
 
@@ -113,7 +124,9 @@ class LlvmMachine(Machine):
             loaded = self._builder.load(address.ref, typ=other.ref.type, align=1)
         else:
             readable = self._readable(address, other.width)
-            loaded = self._memory.load(address.ref, mask.broadcast(other.width).ref, other, readable)
+            loaded = self._memory.load(
+                address.ref, mask.broadcast(other.width).ref, other, readable
+            )
         return Value(self, loaded, other.dtype, other.width)
 
     def store(self, address: Value, value: Value, mask: Number) -> None:

@@ -22,7 +22,9 @@ class MaskedMemory:
         aligned = (*arguments[:at], I32(1), *arguments[at:])
         return self.instructions.intrinsic(f"masked.{name}", result, *aligned)
 
-    def load(self, address: ir.Value, mask: ir.Value, other: Value, readable: Value | None) -> ir.Value:
+    def load(
+        self, address: ir.Value, mask: ir.Value, other: Value, readable: Value | None
+    ) -> ir.Value:
         """`readable`: whether the whole vector lies in the tensor, if that is known."""
         builder, kind = self.builder, other.ref.type
         if other.width > 1 and self.instructions.host.masks_memory(other.dtype.itemsize):

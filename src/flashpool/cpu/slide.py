@@ -77,7 +77,9 @@ class Slide(JobKernel):
             for step in machine.range(0, minimum(count - block, size)):
                 state = job.combine(suffixes[step * lanes], prefix.get())
                 self._leave(machine, item, block + step, state)
-                prefix.set(job.combine(prefix.get(), self._enter(machine, item, block + size + step)))
+                prefix.set(
+                    job.combine(prefix.get(), self._enter(machine, item, block + size + step))
+                )
 
     def _along_row(self, machine: Machine, item: list[Number], count: Number) -> None:
         """Folds windows of 1, 4, 16, ... taps; the size's digits say how many of each make one."""

@@ -27,7 +27,9 @@ class InOrder(UnpoolKernel):
         inner, low = self.unpool.inner, item[1] * _CHANNELS
         for row in machine.range(0, self.unpool.inputs, inner):
             first = self.unpool.inputs - inner - row if backwards else row
-            for channel in [0] if inner == 1 else machine.range(low, minimum(low + _CHANNELS, inner)):
+            for channel in (
+                [0] if inner == 1 else machine.range(low, minimum(low + _CHANNELS, inner))
+            ):
                 yield first + channel, *self.named(machine, item[0], first + channel, 1, channel)
 
 

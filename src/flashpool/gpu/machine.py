@@ -14,7 +14,20 @@ from typing import Any
 import torch
 
 from flashpool.kernels.base import OPERANDS, Threads
-from flashpool.trace import Machine, Number, Pointer, Value, ceil_div, ceil_power, every, minimum, unravel, weave, where, within
+from flashpool.trace import (
+    Machine,
+    Number,
+    Pointer,
+    Value,
+    ceil_div,
+    ceil_power,
+    every,
+    minimum,
+    unravel,
+    weave,
+    where,
+    within,
+)
 
 ACCESS_BYTES = 16  # the widest load or store
 SECTOR_BYTES = 32
@@ -97,13 +110,17 @@ class TritonMachine(Machine):
             full = f"tl.full({shape}, {number}, {_spelled(built)})"
             return self._assign(f"{full}.to({_spelled(dtype)})" if built != dtype else full)
         if op == "phase":
-            return self._assign(f"tl.split(tl.reshape({refs[0]}, [{block}, {width}, 2]))[{refs[1]}]")
+            return self._assign(
+                f"tl.split(tl.reshape({refs[0]}, [{block}, {width}, 2]))[{refs[1]}]"
+            )
         if op == "weave":
             refs = [self._rows(operand) for operand in operands]
         if op == "div":
             exact = "tl.div_rn({}, {})" if dtype == torch.float32 else "{} / {}"
             return self._assign((exact if dtype.is_floating_point else "{} // {}").format(*refs))
-        unsigned = f"tl.uint{operands[0].dtype.itemsize * 8}" if op in ("within", "floordiv") else ""
+        unsigned = (
+            f"tl.uint{operands[0].dtype.itemsize * 8}" if op in ("within", "floordiv") else ""
+        )
         fields = {"dtype": _spelled(dtype), "unsigned": unsigned, "block": block, "width": width}
         return self._assign(_SPELLINGS[op].format(*refs, **fields))
 
@@ -183,7 +200,11 @@ class TritonMachine(Machine):
     def scatter_max(self, base: Pointer, offsets: Value, value: Value, mask: Value) -> None:
         for i in range(offsets.width):
             offset, mine, wanted = (each.phase(i, offsets.width) for each in (offsets, value, mask))
-            operands = self._addresses((base + offset).address, 1), self._rows(mine), (self._live & wanted).ref
+            operands = (
+                self._addresses((base + offset).address, 1),
+                self._rows(mine),
+                (self._live & wanted).ref,
+            )
             self._stores.append("tl.atomic_max({}, {}, {}, sem='relaxed')".format(*operands))
 
     def touch(self, base: Pointer, count: Number) -> None:

@@ -43,13 +43,14 @@ class GpuRules(Backend):
     def tile(self, job: Job, alignment: int) -> Kernel:
         widths = _access_widths(job, alignment)
         along_rows = job.windows[-1].pooled
-        periods, lanes = _row_patch(job, *widths) if along_rows else _channel_patch(job, gcd(*widths))
+        periods, lanes = (
+            _row_patch(job, *widths) if along_rows else _channel_patch(job, gcd(*widths))
+        )
         moved = lanes * prod(n * w.stride for n, w in zip(periods, job.windows, strict=True))
         depth = 2 if moved * job.reads.itemsize < (16 if job.backward else 32) else 1
         tile = tile_of(job, alignment, periods, lanes, Threads(depth=depth))
         if along_rows and _stores_poorly(job, widths[1]):
-            width = min(_vector(job.writes), ceil_power(job.target.extents[-1] + 2) // 2)
-            tile = staged_of(job, alignment, _staged_patch(job), width) or tile
+            tile = staged_of(job, alignment, _staged_patch(job)) or tile
         return replace(tile, preloads=_preloads(job))
 
     def reduce(self, job: Job, alignment: int) -> Kernel:
@@ -108,19 +109,22 @@ class GpuRules(Backend):
 def tile_of(job: Job, alignment: int, periods: Sequence[int], lanes: int, threads: Threads) -> Tile:
     """A tile with this patch, and the widest accesses that suit it."""
     widths, moves = _access_widths(job, alignment), steps(job, job.windows[-1])
-    load_run, store_run = (gcd(n, periods[-1] * step) for n, step in zip(widths, moves, strict=True))
+    load_run, store_run = (
+        gcd(n, periods[-1] * step) for n, step in zip(widths, moves, strict=True)
+    )
     patch = tuple(periods), lanes, load_run, store_run, edges(job, periods, lanes, False)
     return Tile(with_fixed_windows(job), *patch, threads=threads)
 
 
-def staged_of(job: Job, alignment: int, periods: Sequence[int], width: int) -> StagedTile | None:
+def staged_of(job: Job, alignment: int, periods: Sequence[int]) -> StagedTile | None:
     """None if the patch or the rows do not suit staging."""
     tile = tile_of(job, alignment, periods, 1, Threads())
     across = tile.extents()[-1]
     if len(periods) < 2 or prod(tile.patch[:-2]) > 1 or prod(tile.patch) > 64:
         return None
-    if across > 120 or job.target.extents[-1] < width - 1:
+    if across > 120:
         return None
+    width = min(_vector(job.writes), ceil_power(job.target.extents[-1] + 2) // 2)
     block = 128 if across <= 20 else 256
     return StagedTile(**vars(replace(tile, threads=Threads(block, group=block))), width=width)
 
@@ -185,7 +189,9 @@ def _staged_patch(job: Job) -> list[int]:
 def _preloads(job: Job) -> bool:
     """Whether the source is a small part of the traffic, and fits in L2 with room to spare."""
     source, target = prod(job.source.extents), prod(job.target.extents)
-    return job.backward and 8 * source <= target and 1 << 15 < source * job.reads.itemsize <= 8 << 20
+    return (
+        job.backward and 8 * source <= target and 1 << 15 < source * job.reads.itemsize <= 8 << 20
+    )
 
 
 def _reduce_loads(job: Job, alignment: int) -> tuple[int, bool]:

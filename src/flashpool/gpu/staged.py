@@ -47,7 +47,9 @@ class StagedTile(Tile):
         first = item[0] * self._bands()
         stop = minimum(first + self._bands(), prod(outer))
         band, column = divmod(machine.member, across)
-        _, results = self.compute(machine, [*unravel(minimum(first + band, stop - 1), outer), column])
+        _, results = self.compute(
+            machine, [*unravel(minimum(first + band, stop - 1), outer), column]
+        )
 
         # The first and the last vector may be shared with a neighbour. They go to threads 1 and 0.
         start, end, width = self._band_start(first), self._band_start(stop), self.width
@@ -64,7 +66,9 @@ class StagedTile(Tile):
         for turn, (slot, at) in enumerate(zip(slots, vectors, strict=True)):
             parts = [field[turn * width : (turn + 1) * width] for field in fields]
             whole = turn > 0 or (at >= start) & (at + width <= end)
-            self.job.store(Access(machine, [at], width, every(slot < count, whole)), tuple(map(weave, parts)))
+            self.job.store(
+                Access(machine, [at], width, every(slot < count, whole)), tuple(map(weave, parts))
+            )
             for i in range(width * (turn == 0)):
                 mine = every(slot < count, ~whole, within(at + i - start, end - start))  # type: ignore[operator]
                 self.job.store(Access(machine, [at, i], 1, mine), tuple(part[i] for part in parts))

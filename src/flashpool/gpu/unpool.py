@@ -74,8 +74,15 @@ class Place(ByInput):
 
 def unpooler(backend: Backend, unpool: Unpool, wide: bool) -> Unpooler:
     owner_dtype, elements = torch.int64 if wide else torch.int32, unpool.slabs * unpool.outputs
-    few, many = backend.row_width(unpool.inputs, torch.int64), backend.row_width(unpool.outputs, owner_dtype)
-    kernels = Claim(unpool, few, wide=wide), Place(unpool, many, wide=wide), Reclaim(unpool, few, wide=wide)
+    few, many = (
+        backend.row_width(unpool.inputs, torch.int64),
+        backend.row_width(unpool.outputs, owner_dtype),
+    )
+    kernels = (
+        Claim(unpool, few, wide=wide),
+        Place(unpool, many, wide=wide),
+        Reclaim(unpool, few, wide=wide),
+    )
     claim, place, reclaim = map(backend.prepare, kernels)
 
     def forward(input: Tensor, indices: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:

@@ -42,6 +42,14 @@ class Kernel(ABC):
     def name(self) -> str:
         return f"flashpool_{type(self).__name__.lower()}"
 
+    def settings(self) -> str:
+        """Its small fields, for people to read."""
+        fields = (
+            {**vars(self), **self.threads._asdict()} if self.threads != Threads() else vars(self)
+        )
+        shown = ("periods", "lanes", "width", "span", "unroll", "stretch", *Threads._fields)
+        return ", ".join(f"{name}={fields[name]}" for name in shown if name in fields)
+
     @abstractmethod
     def cost(self) -> int:
         """About how many elements it moves."""

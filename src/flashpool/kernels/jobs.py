@@ -174,7 +174,10 @@ class JobKernel(Kernel):
         job = self.job
         span = dot([extent - 1 for extent in job.source.extents], job.strides) + 1
         reads_saved = job.backward or isinstance(job, Runs)
-        for operand, dtype in (("source", job.reads), ("saved", job.saved if reads_saved else None)):
+        for operand, dtype in (
+            ("source", job.reads),
+            ("saved", job.saved if reads_saved else None),
+        ):
             if dtype:
                 start = Access(machine, (), 1, True).pointer(operand, dtype)
                 machine.spans(start, span)

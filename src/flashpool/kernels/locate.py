@@ -40,7 +40,9 @@ class Locate(Kernel):
             if windows is self.passes[-1]:
                 label = (saved + flat).load(width, inside)
             else:
-                label = saved.gather(dot(positions, dense_strides([w.count for w in windows])), real)
+                label = saved.gather(
+                    dot(positions, dense_strides([w.count for w in windows])), real
+                )
             positions, found = follow(windows, positions, label.to(machine.lane_index))
             real = every(real, found)
         index = machine.lift(dot(positions, self.plane_strides), machine.lane_index)

@@ -76,7 +76,9 @@ class Patch:
             count, offset = width if last else 1, step * view.strides[axis]
             safe = self.safe is not None and 0 <= step <= self.safe[axis] - count
             if not safe and (window.pooled or last):
-                masks.append(self.machine.inside(self.origin[axis] + step, count, view.extents[axis]))
+                masks.append(
+                    self.machine.inside(self.origin[axis] + step, count, view.extents[axis])
+                )
                 offset = offset if last else self.machine.guard(offset, masks[-1])
             steps.append(offset)
         fresh = not self.fresh or all(map(range.__contains__, self.fresh, at))

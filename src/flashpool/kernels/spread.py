@@ -32,7 +32,11 @@ class Spread(JobKernel):
 
     def extents(self) -> list[Number]:
         *outer, last = self.job.target.extents
-        return [prod([*outer, last]) // self.width] if self.wraps else [*outer, ceil_div(last, self.width)]
+        return (
+            [prod([*outer, last]) // self.width]
+            if self.wraps
+            else [*outer, ceil_div(last, self.width)]
+        )
 
     def work(self, machine: Machine, item: list[Number]) -> None:
         job, width, target = self.job, self.width, self.job.target
@@ -47,7 +51,10 @@ class Spread(JobKernel):
         else:
             self.collect(machine, item, total, True)
             inside = machine.inside(item[-1], width, target.extents[-1])
-            job.store(Access(machine, [dot(item, target.strides)], width, inside, self.ahead[1]), total.get())
+            job.store(
+                Access(machine, [dot(item, target.strides)], width, inside, self.ahead[1]),
+                total.get(),
+            )
 
     def collect(self, machine: Machine, at: list[Number], total: Variable, wanted: Number) -> None:
         """Adds what the inputs from `at` on get from each window that holds them."""

@@ -60,8 +60,20 @@ class Tile(JobKernel):
             for window, size in zip(job.windows, self.patch, strict=True)
         ]
         fresh = self._fresh(tables, _times(self.periods, source_steps))
-        source = Patch(machine, job, job.source, source_at, lanes, self.load_run, source_safe, self.ahead[0], fresh)
-        target = Patch(machine, job, job.target, target_at, lanes, self.store_run, target_safe, self.ahead[1])
+        source = Patch(
+            machine,
+            job,
+            job.source,
+            source_at,
+            lanes,
+            self.load_run,
+            source_safe,
+            self.ahead[0],
+            fresh,
+        )
+        target = Patch(
+            machine, job, job.target, target_at, lanes, self.store_run, target_safe, self.ahead[1]
+        )
         read = source.reader(column for sources in tables[-1] for column in sources)
         fold = (_routed if isinstance(job, Route) else _separable)(source, read, tables)
 
@@ -120,7 +132,10 @@ def edges(job: Job, periods: Sequence[int], lanes: int, lanes_step_back: bool) -
         if job.backward:
             beyond = -max(ceil_div(beyond, window.stride), 0) * (window.period == 1)
         usual = size * source_step + beyond, (size - 1) * target_step + 1
-        room = (job.source.extents[axis] - final * source_step, job.target.extents[axis] - final * target_step)
+        room = (
+            job.source.extents[axis] - final * source_step,
+            job.target.extents[axis] - final * target_step,
+        )
         source_safe, target_safe = (
             next(n for n in (safe, safe - window.stride + 1, 0) if n <= max(left, 0))
             for safe, left in zip(usual, room, strict=True)

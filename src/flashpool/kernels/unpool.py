@@ -58,7 +58,9 @@ class UnpoolKernel(Kernel):
         """For the inputs from `first` on: the output that each names, if it exists, if it is wrong."""
         unpool, dtype = self.unpool, self.unpool.index_dtype
         inside = width == 1 or machine.inside(first, width, unpool.inputs)
-        index = (machine.pointer("input", dtype) + (slab * unpool.inputs + first)).load(width, inside)
+        index = (machine.pointer("input", dtype) + (slab * unpool.inputs + first)).load(
+            width, inside
+        )
         index = index.to(torch.int64)
         meant = index.differs(blank_index(dtype))
         exists = every(meant, within(index, unpool.outputs // unpool.inner))
