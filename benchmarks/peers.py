@@ -118,7 +118,9 @@ def opencv(case, input):
 
     def run(x):
         output = numpy.empty(x.shape, numpy.float32)
-        for plane, into in zip(x.flatten(0, 1).numpy(), output.reshape(-1, *x.shape[2:]), strict=True):
+        for plane, into in zip(
+            x.flatten(0, 1).numpy(), output.reshape(-1, *x.shape[2:]), strict=True
+        ):
             if case.pool.extreme:
                 cv2.dilate(plane, numpy.ones(size, numpy.uint8), into)
             else:

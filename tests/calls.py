@@ -14,7 +14,7 @@ INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch
 LAYOUTS = ["contiguous", "channels_last", "sliced", "misaligned", "permuted", "expanded", "stepped"]
 # One unit in the last place of the narrow types; a few for those that sums are accumulated in.
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 4e-6, torch.float64: 1e-13}
-MODES = []
+MODES = ["zeros", "replicate", "reflect"]
 
 
 @dataclass
@@ -56,7 +56,9 @@ def laid_out(tensor, layout, rng):
         order = [0, *axes[2:], 1] if layout == "channels_last" else rng.sample(axes, len(axes))
         return tensor.permute(order).contiguous().permute([order.index(axis) for axis in axes])
     if layout == "expanded":
-        return tensor.narrow(axis := rng.choice(axes), 0, min(tensor.shape[axis], 1)).expand_as(tensor)
+        return tensor.narrow(axis := rng.choice(axes), 0, min(tensor.shape[axis], 1)).expand_as(
+            tensor
+        )
     if layout == "misaligned":
         return tensor.new_ones(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
     if layout in ("sliced", "stepped"):
@@ -80,15 +82,20 @@ def random_call(rng, plain=False, budget=6000):
 
 def sliding_call(rng):
     """A long window at stride 1 along one axis, and perhaps a short one along another."""
-    kind, size = rng.choice(["max", "max", "avg", "min"]), rng.choice([17, 24, 31, 32, 33, 47, 64, 129])
+    kind, size = (
+        rng.choice(["max", "max", "avg", "min"]),
+        rng.choice([17, 24, 31, 32, 33, 47, 64, 129]),
+    )
     length = rng.choice([size + rng.randint(1, 100), (size // 8 + rng.randint(1, 12)) * 8])
     padding = rng.choice([0, size // 2, (size - 1, 0), (rng.randrange(size), rng.randrange(size))])
-    axes = [(length, size, padding), (rng.choice([3, 8]), rng.choice([1, 3]), 0)][: rng.choice([1, 2])]
+    axes = [(length, size, padding), (rng.choice([3, 8]), rng.choice([1, 3]), 0)][
+        : rng.choice([1, 2])
+    ]
     lengths, sizes, paddings = zip(*rng.sample(axes, len(axes)))
     options = {"kernel_size": sizes, "stride": 1, "padding": paddings}
     options["count_include_pad" if kind == "avg" else "return_indices"] = rng.random() < 0.5
-    if mode := rng.choice([None, None, *MODES]):
-        options["padding_mode"] = mode
+    if rng.random() < 0.3:
+        options["padding_mode"] = rng.choice(MODES)
     shape = rng.choice([1, 2]), rng.choice([1, 3, 4]), *lengths
     draws = (rng.choice(each) for each in (FLOATS, LAYOUTS[:4], ["normal", "ties", "special"]))
     return Call(f"{kind}_pool{len(axes)}d", shape, options, *draws, rng.getrandbits(30))
@@ -98,7 +105,9 @@ def _draw(rng, plain):
     kinds = ["max", "max", "avg", "avg", "adaptive_avg", "adaptive_max", "lp"]
     kind, rank = rng.choice(kinds + ([] if plain else ["min", "sum"])), rng.choice([1, 2, 2, 3])
     longest = {1: 160, 2: 40, 3: 10}[rank]
-    lengths = [rng.choice([rng.randint(1, longest), 8 * rng.randint(1, longest // 8)]) for _ in range(rank)]
+    lengths = [
+        rng.choice([rng.randint(1, longest), 8 * rng.randint(1, longest // 8)]) for _ in range(rank)
+    ]
     leading = [rng.choice([1, 2, 3]), rng.choice([1, 2, 3, 8, 16, 24, 70])][rng.random() < 0.15 :]
     if "adaptive" in kind:
         counts = [rng.choice([None, 1, 1, 2, 3, 7, rng.randint(1, 2 * n)]) for n in lengths]
@@ -119,13 +128,24 @@ def _draw(rng, plain):
 def _fixed(rng, kind, lengths, plain):
     sizes = [rng.choice([1, 2, 2, 3, 3, 3, 4, 5, 7, n, rng.randint(1, n + 3)]) for n in lengths]
     strides = [rng.choice([1, 1, 2, 2, 3, size, size, rng.randint(1, 20)]) for size in sizes]
-    options = {"kernel_size": tuple(sizes), "stride": tuple(strides), "ceil_mode": rng.random() < 0.3}
+    options = {
+        "kernel_size": tuple(sizes),
+        "stride": tuple(strides),
+        "ceil_mode": rng.random() < 0.3,
+    }
     if kind == "lp":
-        return options | {"norm_type": rng.choice([1, 2, 2, 3, 4, 1.5, 0.7, -2, math.inf, -math.inf])}
+        options["kernel_size"] = (
+            sizes[0] if len(sizes) == 1 else tuple(sizes)
+        )  # as torch must have it
+        return options | {
+            "norm_type": rng.choice([1, 2, 2, 3, 4, 1.5, 0.7, -2, math.inf, -math.inf])
+        }
     gaps = [1] * len(sizes)
     if rng.random() < 0.25 and not (plain and kind == "avg"):
         options["dilation"] = gaps = tuple(rng.randint(1, 3) for _ in sizes)
-    options["padding"] = tuple(rng.choice([0, size // 2, rng.randint(0, size // 2)]) for size in sizes)
+    options["padding"] = tuple(
+        rng.choice([0, size // 2, rng.randint(0, size // 2)]) for size in sizes
+    )
     if not plain and rng.random() < 0.4:
         reaches = [(size - 1) * gap for size, gap in zip(sizes, gaps)]
         if mode := rng.choice([None, *MODES]):

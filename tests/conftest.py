@@ -12,11 +12,15 @@ from flashpool.cpu.backend import CpuBackend
 from flashpool.cpu.host import Host
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(2)
+    torch.set_num_threads(1)
 
 HOST = Host.detect()
 OLDER_X86 = {

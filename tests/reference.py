@@ -98,11 +98,17 @@ def extreme(taps, table, present, greatest, dtype):
     if dtype.is_floating_point:
         least, most = -math.inf, math.inf
     else:
-        least, most = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        least, most = (
+            (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        )
     best = torch.full(taps.shape[:-1], least if greatest else most, dtype=taps.dtype)
     index = torch.full(best.shape, -1)
     found = torch.zeros(best.shape, dtype=torch.bool)
     for tap, at, there in zip(taps.unbind(-1), table.unbind(-1), present.unbind(-1)):
         wins = there & (~found | (tap > best if greatest else tap < best) | (tap != tap))
-        best, index, found = torch.where(wins, tap, best), torch.where(wins, at, index), found | there
+        best, index, found = (
+            torch.where(wins, tap, best),
+            torch.where(wins, at, index),
+            found | there,
+        )
     return best, index

@@ -11,8 +11,9 @@ import torch
 
 from flashpool.errors import PoolError
 from flashpool.kernels.base import Kernel, Runtime
+from flashpool.kernels.fold import FoldBorders
 from flashpool.kernels.jobs import Job
-from flashpool.kernels.specialise import with_free_windows
+from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Sparse
 from flashpool.kernels.unpool import Unpool, Unpooler
 
@@ -69,6 +70,11 @@ class Backend(ABC):
 
     @abstractmethod
     def spread(self, job: Job, alignment: int) -> Kernel: ...
+
+    def fold(self, job: Job, alignment: int) -> Kernel:
+        width = self.row_width(job.windows[-1].length, job.reads)
+        gathers = not self.needs_dense_rows
+        return FoldBorders(with_fixed_windows(job), width, gathers)
 
     def sparse(self, job: Job, alignment: int) -> Kernel:
         covers = tuple(Runtime(window.most_covers()) for window in job.windows)

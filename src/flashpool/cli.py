@@ -12,6 +12,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
+from rich import box
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
@@ -114,9 +115,9 @@ def _processor() -> str:
 
 
 def _show(title: str, rows: report.Rows) -> None:
-    table = Table(title=title)
+    table = Table(title=title, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
     for number, header in enumerate(rows[0]):
-        table.add_column(header, justify="right" if number else "left", overflow="fold")
+        table.add_column(header, justify="right" if number else "left", no_wrap=not number)
     for row in rows[1:]:
         table.add_row(*row)
     Console().print(table)

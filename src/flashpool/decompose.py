@@ -65,7 +65,7 @@ def _torch_has(pool: Pool, input: Tensor) -> bool:
     if pool.adaptive:
         return 0 not in pool.size
     pads = pool.padding[::2]
-    if not pads or pads != pool.padding[1::2]:
+    if len(pads) == 0 or pads != pool.padding[1::2]:
         return False
     if any(gap > 1 for gap in pool.dilation) and (not pool.extreme or any(pads)):
         return False

@@ -41,9 +41,10 @@ def pooling(
     name: str, reduction: str, rank: int, parse: Callable[Concatenate[str, int, P], Pool]
 ) -> Function[P]:
     autocasts = may_autocast(reduction, rank)
+    axes = [None] * rank  # dynamic shapes would make an integer in a closure symbolic
 
     def pool_of(*args: P.args, **kwargs: P.kwargs) -> Pool:
-        return parse(reduction, rank, *args, **kwargs)
+        return parse(reduction, len(axes), *args, **kwargs)
 
     @cached
     @lru_cache(CACHED_SCHEDULES, typed=True)
@@ -59,8 +60,12 @@ def pooling(
                 aligned = input.data_ptr() % ALIGNMENT == 0
                 trains = input.requires_grad and is_grad_enabled()
                 key = input.shape, input.stride(), input.dtype, input.device, aligned, trains
-                run = look_up(key, *args, **kwargs)
-            except (TypeError, RuntimeError):  # a list, or a fault that `route` will word
+                try:
+                    run = look_up(key, *args, **kwargs)
+                except TypeError:  # lists do not hash
+                    frozen = {name: _frozen(each) for name, each in kwargs.items()}
+                    run = look_up(key, *map(_frozen, args), **frozen)
+            except (TypeError, RuntimeError):  # a fault that `route` will word
                 run = None
             if run:
                 return run(input)
@@ -103,6 +108,10 @@ def publish(function: Any, name: str, parse: Callable[..., Any]) -> Any:
 def is_proxied(*arguments: Any) -> bool:
     """Whether `torch.fx` is tracing, in which case it should record the call as it stands."""
     return any(isinstance(argument, torch.fx.Proxy) for argument in arguments)
+
+
+def _frozen(argument: Any) -> Any:
+    return tuple(argument) if type(argument) is list else argument
 
 
 def _holds_tensor(arguments: tuple[Any, ...]) -> bool:

@@ -54,7 +54,7 @@ def canonical(
 
 
 def _merge(outer: Window, inner: Window) -> Window | None:
-    if outer.counted or inner.counted or outer.period > 1 or outer.dilation > 1:
+    if any(w.counted or w.mode for w in (outer, inner)) or outer.period > 1 or outer.dilation > 1:
         return None
     if not outer.pooled and not inner.pooled:
         return Window.identity(outer.length * inner.length)

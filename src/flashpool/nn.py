@@ -7,6 +7,8 @@ without them has the state of torch's.
 from __future__ import annotations
 
 import re
+from functools import wraps
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -30,13 +32,20 @@ class _Pooling(nn.Module):
         if cls.__module__ == __name__ and not cls.__name__.startswith("_"):
             name = re.sub(r"(?<=.)(?=[A-Z][a-z])", "_", cls.__name__).lower()
             cls._functions = getattr(functional, name), STAND_INS.get(name)
-            cls._torch_forward = cls.__bases__[-1].forward
+            theirs = cls.__bases__[-1].forward  # TorchScript compiles it under its own name
+            cls._torch_forward = wraps(theirs, ("__annotations__", "__defaults__"))(
+                FunctionType(theirs.__code__, theirs.__globals__, "_torch_forward")
+            )
 
-    def forward(self, input: Tensor):  # type: ignore[no-untyped-def]  # TorchScript infers it
+    # The result has no annotation, which TorchScript would hold against what it infers.
+    def forward(self, input: Tensor):  # type: ignore[no-untyped-def]
         if torch.jit.is_scripting():
             return self._torch_forward(input)
         else:
-            return self._functions[self.converted](input, *self._arguments(), **self.extras)
+            return self._run(input)
+
+    def _run(self, input: Tensor) -> Any:
+        return self._functions[self.converted](input, *self._arguments(), **self.extras)
 
     def _keep_extras(self, **options: tuple[Any, Any]) -> None:
         """Each option is its value and its default."""

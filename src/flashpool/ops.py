@@ -131,7 +131,7 @@ def _backward_format(pool: Pool, gradient: Tensor, saved: Tensor, channels_last:
     """The layout that the compiler chose, where the tensors show it."""
     shaped = saved if saved.dim() > 1 else gradient
     strides, rank = shaped.stride(), pool.rank
-    if _is_opaque(pool) or prod(shaped.shape[-rank:]) == 1 or 0 in strides:
+    if (saved.dim() == 1 and saved.numel()) or prod(shaped.shape[-rank:]) == 1 or 0 in strides:
         return channels_last
     return is_channels_last(shaped.shape, strides, rank)
 

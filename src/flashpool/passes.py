@@ -122,9 +122,10 @@ def _cut(
         return None
     part, rest, taps = list(windows), [Window.identity(w.count) for w in windows], 1
     for axis, window in reversed(list(enumerate(windows))):
-        if taps >= most:
+        long = taps * window.size >= 2 * most
+        if taps >= most or (long and taps > 1 and not window.is_whole()):
             part[axis], rest[axis] = Window.identity(window.length), window
-        elif window.is_whole() and window.dilation == 1 and taps * window.size >= 2 * most:
+        elif window.is_whole() and window.dilation == 1 and long:
             size = ceil_div(most, taps)
             count = ceil_div(window.length, size)
             part[axis] = Window.sliding(window.length, count, size, size).clipped()

@@ -40,7 +40,7 @@ class Pool(NamedTuple):
 
     @property
     def adaptive(self) -> bool:
-        return not self.stride
+        return len(self.stride) == 0
 
     @property
     def extreme(self) -> str | None:
@@ -55,7 +55,7 @@ class Pool(NamedTuple):
         return FLOATS + (INTEGERS if self.extreme else (torch.int64,))
 
     def pads(self, axis: int, length: int) -> tuple[int, int]:
-        if self.padding:
+        if len(self.padding) > 0:
             return self.padding[2 * axis], self.padding[2 * axis + 1]
         return same_padding(length, extent(self.size[axis], self.dilation[axis]), self.stride[axis])
 
@@ -105,20 +105,41 @@ class Pool(NamedTuple):
                         f"length {length} for padding_mode='reflect'"
                     )
 
+    def borders(self, lengths: Sequence[int]) -> list[Window]:
+        """How each axis is padded with values; empty if padding may simply be left out."""
+        if self.extreme:  # a copy of the edge that is in the same window changes nothing
+            needless = self.padding_mode == "replicate" and set(self.dilation) == {1}
+        else:
+            needless = self.padding_mode == "zeros"
+        if not self.padding_mode or needless:
+            return []
+        borders = [
+            Window.border(n, *self.pads(i, n), self.padding_mode) for i, n in enumerate(lengths)
+        ]
+        if any(border.count > border.length + MOST_PADDED_TAPS for border in borders):
+            raise PoolError(f"padding {self.padding} is too large for a padding_mode")
+        return borders if any(border.pooled for border in borders) else []
+
     def windows(self, lengths: Sequence[int]) -> tuple[list[Window], int]:
-        """The clipped window of each pooled axis, and the part of the divisor that they share."""
-        pairs = [self._window(axis, length) for axis, length in enumerate(lengths)]
+        """The clipped window of each pooled axis, and the part of the divisor that they share.
+
+        If there are `borders`, these are windows of the padded input.
+        """
+        padded = bool(self.borders(lengths))
+        pairs = [self._window(axis, length, padded) for axis, length in enumerate(lengths)]
         divisor = self.divisor or prod(factor for _, factor in pairs)
         if divisor > LARGEST:
             raise PoolError(f"kernel_size {self.size} has more than 2**60 taps")
         return [window for window, _ in pairs], divisor
 
-    def _window(self, axis: int, length: int) -> tuple[Window, int]:
+    def _window(self, axis: int, length: int, padded: bool) -> tuple[Window, int]:
         count, counted = self.count(axis, length), (0, 0)
         if self.adaptive:
             window = Window.adaptive(length, count)
         else:
             before, after = self.pads(axis, length)
+            if padded:
+                length, before, after = before + length + after, 0, 0
             size, stride, dilation = self.size[axis], self.stride[axis], self.dilation[axis]
             window = Window.sliding(length, count, size, stride, dilation, before)
             counted = (before, after) if self.count_include_pad else counted

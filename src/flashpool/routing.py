@@ -35,7 +35,7 @@ def route(pool: Pool, input: Any) -> Any:
     trains = input.requires_grad and torch.is_grad_enabled()
     if needs_torch(input) or (not trains and _fuses_better(pool, input)):
         output, indices = decomposed(pool, input, pool.index_dtype is not None)
-    elif is_plain(input):
+    elif is_plain(input) and not input.is_meta:
         return runner(schedule_for(pool, input, trains), trains)(input)
     else:
         pool.output_shape(input.shape, input.dtype)
@@ -91,6 +91,8 @@ def _fuses_better(pool: Pool, input: Tensor) -> bool:
     if pool.adaptive:
         return pool.reduction == "avg" and all(count == 1 for count in pool.size)
     apart = all(size <= stride for size, stride in zip(pool.size, pool.stride, strict=True))
-    plain = pool.padding and not any(pool.padding) and all(gap == 1 for gap in pool.dilation)
+    plain = (
+        len(pool.padding) > 0 and not any(pool.padding) and all(gap == 1 for gap in pool.dilation)
+    )
     small = all(size <= 4 for size in pool.size) and pool.rank == 2
     return bool(apart and plain and small and not pool.ceil_mode)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -21,6 +21,7 @@ from flashpool.layout import (
     memory_order,
     strides_in_format,
 )
+from flashpool.padded import PaddedStager
 from flashpool.passes import single_pass, split
 from flashpool.pool import LARGEST, Pool
 from flashpool.program import Program
@@ -32,6 +33,10 @@ CACHED_SCHEDULES = 4096
 
 class Schedule:
     """Trusts its callers: tensors must be of the shape, strides and dtype that it was built for."""
+
+    forward_program: Program
+    backward_program: Program
+    locate_program: Program
 
     def __init__(
         self,
@@ -66,16 +71,24 @@ class Schedule:
     def _choose_passes(self, saves: bool, algorithm: str | None) -> None:
         pool, shape = self.pool, self.shape
         pooled, divisor = pool.windows(shape[-pool.rank :])
-        by_axis = [*map(Window.identity, shape[: -pool.rank]), *pooled]
-        self._windows = windows = [by_axis[axis] for axis in self._order]
+        self._windows = windows = self._in_memory_order(pooled)
+        borders = pool.borders(shape[-pool.rank :])
+        borders = borders and self._in_memory_order(borders)
         # An integer average is truncated once, so its divisors cannot be shared among passes.
         divisible = self.dtype.is_floating_point or pool.reduction != "avg"
         passes = split(windows, self.backend, saves and bool(pool.extreme), divisible, algorithm)
-        self.stager = stager = Stager(pool, passes, divisor, self.dtype, saves, self.backend)
+        parts = pool, passes, divisor, self.dtype, saves, self.backend, borders
+        self.stager = stager = (PaddedStager if borders else Stager)(*parts)
         if stager.saved_dtype:
             self.saved_bytes = stager.saved_starts[-1] * stager.saved_dtype.itemsize
-        _, strides = canonical(passes[0].windows, [self.strides[axis] for axis in self._order])
+        _, strides = canonical(
+            borders or passes[0].windows, [self.strides[axis] for axis in self._order]
+        )
         self.copies = self.backend.needs_dense_rows and strides[-1] != 1
+
+    def _in_memory_order(self, pooled: list[Window]) -> list[Window]:
+        by_axis = [*map(Window.identity, self.shape[: -self.pool.rank]), *pooled]
+        return [by_axis[axis] for axis in self._order]
 
     def forward_stages(self) -> list[Stage]:
         if self.stager is None:
@@ -94,17 +107,12 @@ class Schedule:
         plane = (0,) * (len(self.shape) - rank) + dense_strides(self.shape[-rank:])
         return [self.stager.locate([plane[axis] for axis in self._order])]
 
-    @cached_property
-    def forward_program(self) -> Program:
-        return Program(self.forward_stages(), self.backend)
-
-    @cached_property
-    def backward_program(self) -> Program:
-        return Program(self.backward_stages(), self.backend)
-
-    @cached_property
-    def locate_program(self) -> Program:
-        return Program(self.locate_stages(), self.backend)
+    def __getattr__(self, name: str) -> Program:
+        """Compiles a program on its first use. (`cached_property` has a lock that forks inherit.)"""
+        if not name.endswith("_program"):
+            raise AttributeError(name)
+        stages = getattr(self, name.replace("_program", "_stages"))()
+        return vars(self).setdefault(name, Program(stages, self.backend))
 
     def replace_forward(self, kernel: Callable[[torch.Tensor, torch.Tensor, Any], object]) -> None:
         """Has `kernel(input, output, offsets)` compute the forward, with offsets like the output."""

@@ -43,6 +43,12 @@ class Stager:
     dtype: torch.dtype
     saves: bool  # whether forward records what backward needs
     backend: Backend
+    borders: Sequence[Window] = ()  # if the passes are those of a padded input: see `PaddedStager`
+
+    @property
+    def gradient_dtype(self) -> torch.dtype:
+        """Of what the first pass's backward writes."""
+        return self.dtype
 
     @property
     def saved_dtype(self) -> torch.dtype | None:
@@ -67,7 +73,7 @@ class Stager:
             if number:
                 strides, alignment = dense_strides([w.length for w in step.windows]), ALIGNMENT
             job = self._job(number, *canonical(step.windows, strides))
-            stages.append(self._stage(number, step.algorithm, job, alignment))
+            stages.append(self.stage(number, step.algorithm, job, alignment))
         return stages
 
     def backward(self) -> list[Stage]:
@@ -78,7 +84,7 @@ class Stager:
             algorithm = _backward_algorithm(step.algorithm, job)
             if algorithm == "slide" and isinstance(job, Route):
                 job = _runs(job)
-            stages.append(self._stage(number, algorithm, job, ALIGNMENT))
+            stages.append(self.stage(number, algorithm, job, ALIGNMENT))
         return stages
 
     def locate(self, plane_strides: Sequence[int]) -> Stage:
@@ -89,6 +95,7 @@ class Stager:
         outputs = [window.count for window in passes[-1]]
         kernel = Locate(
             tuple(tuple(map(free_window, windows)) for windows in passes),
+            tuple(free_window(self.borders[axis]) for axis in axes or [0] if self.borders),
             (0, *map(Runtime, self.saved_starts[1:-1])),
             tuple(plane_strides[axis] and Runtime(plane_strides[axis]) for axis in axes or [0]),
             self.saved_dtype,
@@ -103,7 +110,8 @@ class Stager:
         ((_, windows, _),) = self.passes
         width = self.backend.row_width(windows[-1].count, torch.int64)
         wide = _is_wide(windows, dense_strides([window.length for window in windows]))
-        described = tuple(map(free_window, windows)), tuple(in_plane), index_dtype, self.saved_dtype
+        free = (tuple(map(free_window, each)) for each in (windows, self.borders))
+        described = *free, tuple(in_plane), index_dtype, self.saved_dtype
         return Stage(Relabel(*described, width, wide=wide), self.saved_dtype, self.saved_starts[-1])
 
     def _job(self, number: int, windows: tuple[Window, ...], strides: tuple[int, ...]) -> Job:
@@ -123,15 +131,15 @@ class Stager:
         return replace(job, saved=self.saved_dtype, divisor=divisor, gain=gain, degree=pool.power)
 
     def _adjoint(self, job: Job, number: int) -> Job:
-        ends = number == len(self.passes) - 1, number == 0
-        reads, writes = (self.dtype if end else widened(self.dtype) for end in ends)
+        reads = self.dtype if number == len(self.passes) - 1 else widened(self.dtype)
+        writes = widened(self.dtype) if number else self.gradient_dtype
         shared: Any = job.windows, dense_strides(job.target.extents), reads, writes, job.saved
         if isinstance(job, Extreme):
             return Route(*shared, job.absolute)  # type: ignore[misc]
         assert isinstance(job, Total)
         return Share(*shared, job.divisor, job.gain, job.exponent)  # type: ignore[misc]
 
-    def _stage(self, number: int, algorithm: str, job: Job, alignment: int) -> Stage:
+    def stage(self, number: int, algorithm: str, job: Job, alignment: int) -> Stage:
         sparse = isinstance(job, Runs) or algorithm == "sparse"
         elements = prod(job.lengths if isinstance(job, Runs) else job.target.extents)
         wide = _is_wide(job.windows, job.strides) or elements >= NARROW

@@ -59,9 +59,7 @@ def compare(
 
 def _fastest(call: Call, seconds: float) -> float:
     times: list[float] = []
-    while sum(times[:1]) < 10 * seconds and (
-        len(times) < 3 or (sum(times) < seconds and len(times) < 200)
-    ):
+    while len(times) < 2 or (sum(times[1:]) < seconds and len(times) < 200):  # the first warms up
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)

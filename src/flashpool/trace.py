@@ -49,6 +49,7 @@ class Value:
     __truediv__, __rtruediv__ = _operator("div", 1), _operator("div", swapped=True)
     __and__ = __rand__ = _operator("and")
     __or__ = __ror__ = _operator("or")
+    __xor__ = _operator("xor")
     __lshift__, __rshift__ = _operator("shl", 0), _operator("shr", 0)
     __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
     __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
@@ -338,7 +339,10 @@ class Machine(ABC):
 
     @abstractmethod
     def upto(self, count: Number, most: Number) -> Iterator[tuple[Number, Number]]:
-        """A loop whose `count` differs by thread but is at most `most`: (trip, is it wanted)."""
+        """A loop whose `count` differs by thread but is at most `most`, if that is not None.
+
+        It yields each trip's number, and whether this thread wants it.
+        """
 
     @abstractmethod
     def inside(self, first: Number, width: int, extent: Number) -> Number:

@@ -55,11 +55,13 @@ def max_unpool(
 
 
 def unpooling(name: str, rank: int) -> Function[...]:
+    axes = [None] * rank  # as in `entry.pooling`
+
     def function(input: Any, *args: Any, **kwargs: Any) -> Any:
         if is_proxied(input):
             return handle_torch_function(function, (input,), input, *args, **kwargs)
         try:
-            return max_unpool(rank, input, *args, **kwargs)
+            return max_unpool(len(axes), input, *args, **kwargs)
         except (PoolError, TypeError) as error:
             raise in_context(name, error) from None
 

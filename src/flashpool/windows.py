@@ -32,6 +32,8 @@ class Window:
     # Where divisors differ along the axis: taps in [-counted[0], length + counted[1]) count.
     counted: tuple[int, int] | None = None
     pooled: bool = True  # False where the output is the input
+    mode: str = ""  # what the padding holds, if it has values: "zeros", "replicate" or "reflect"
+    after: int = 0  # padding behind the last input; only a mode needs it
 
     @classmethod
     def identity(cls, length: int) -> Window:
@@ -49,6 +51,25 @@ class Window:
         stride, period = length // common, count // common
         size = ceil_div(stride + period - 1, period)
         return cls(length, count, size, stride, period=period, reach=stride)
+
+    @classmethod
+    def border(cls, length: int, before: int, after: int, mode: str) -> Window:
+        """Copies an axis into its padded self."""
+        if not before and not after:
+            return cls.identity(length)
+        return cls(length, before + length + after, before=before, mode=mode, after=after)
+
+    @property
+    def copies_edge(self) -> bool:
+        return self.mode in ("replicate", "reflect")
+
+    def source(self, position: Number) -> Number:
+        """The input that a position holds, where the padding copies the edge."""
+        last = self.length - 1
+        if self.mode == "reflect":
+            position = maximum(position, 0 - position)
+            position = minimum(position, 2 * last - position)
+        return maximum(minimum(position, last), 0)
 
     def start(self, output: Number) -> Number:
         return output * self.stride // self.period - self.before
@@ -105,7 +126,7 @@ class Window:
         leading = max(self.before - (self.count - 1) * self.stride, 0) // self.dilation
         size = min(self.size, ceil_div(self.length + self.before, self.dilation)) - leading
         before = self.before - leading * self.dilation
-        dilation = self.dilation if size > 1 else 1
+        dilation = self.dilation if size > 1 or before else 1
         stride = self.stride if self.count > 1 else max(extent(size, dilation), self.length)
         window = Window.sliding(self.length, self.count, size, stride, dilation, before)
         copies = size == 1 and window.is_partition() and self.counted is None

@@ -42,7 +42,7 @@ def by_family(records: Sequence[Record]) -> Rows:
     }
     if any(set(record["forward"]) - {OURS, "floor", "torch"} for record in records):
         columns["gain on best peer"] = best_peer
-    rows = [["family", "cases", *(f"{name}: {title}" for name in PASSES for title in columns)]]
+    rows = [["family", "cases", *(f"{name} {title}" for name in PASSES for title in columns)]]
     for family, members in families(records):
         ratios = [mean_ratio(members, name, other) for name in PASSES for other in columns.values()]
         rows.append([family, str(len(members)), *(f"{r:.2f}x" if r else "" for r in ratios)])

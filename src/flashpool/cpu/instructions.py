@@ -24,6 +24,7 @@ _ARITHMETIC = {
     "floordiv": ("udiv", ""),
     "and": ("and_", ""),
     "or": ("or_", ""),
+    "xor": ("xor", ""),
     "not": ("not_", ""),
     "shl": ("shl", ""),
     "shr": ("ashr", ""),

@@ -125,7 +125,7 @@ class LlvmMachine(Machine):
         else:
             readable = self._readable(address, other.width)
             loaded = self._memory.load(
-                address.ref, mask.broadcast(other.width).ref, other, readable
+                address.ref, self._lanes(mask, other.width).ref, other, readable
             )
         return Value(self, loaded, other.dtype, other.width)
 
@@ -133,7 +133,7 @@ class LlvmMachine(Machine):
         if mask is True:
             self._builder.store(value.ref, address.ref, align=1)
         else:
-            self._memory.store(address.ref, mask.broadcast(value.width).ref, value)
+            self._memory.store(address.ref, mask.ref, value)
 
     def guard(self, offset: Number, mask: Number) -> Number:
         # A masked access to an unmapped page does not fault, but takes hundreds of cycles.
@@ -166,6 +166,12 @@ class LlvmMachine(Machine):
 
     def write(self, cell: Value, value: Value) -> None:
         self.store(cell, value, True)
+
+    def _lanes(self, mask: Value, width: int) -> Value:
+        """Not a broadcast: LLVM 22 sets too many bits in that mask for fewer than 16 bytes."""
+        if mask.width == width:
+            return mask
+        return self.node("iota", torch.int32, width) < where(mask, width, 0)
 
     def _readable(self, address: Value, width: int) -> Value | None:
         if width == 1 or address not in self._places:

@@ -45,7 +45,8 @@ class MaskedMemory:
 
     def store(self, address: ir.Value, mask: ir.Value, value: Value) -> None:
         builder, host, void = self.builder, self.instructions.host, ir.VoidType()
-        if value.width > 1 and host.has_mask_registers:
+        uniform = not isinstance(mask.type, ir.VectorType)
+        if host.has_mask_registers and not uniform:
             self.intrinsic("store", void, 2, value.ref, address, mask)
             return
         # AVX2's masked store is slow on AMD processors, so it too is kept for partial vectors.
@@ -53,9 +54,9 @@ class MaskedMemory:
             with full:
                 builder.store(value.ref, address, align=1)
             with partial:
-                if value.width > 1 and host.masks_memory(value.dtype.itemsize):
+                if not uniform and host.masks_memory(value.dtype.itemsize):
                     self.intrinsic("store", void, 2, value.ref, address, mask)
-                elif value.width > 1:
+                elif not uniform:
                     self._call("store", void, value.ref, address, mask)
 
     def _full(self, mask: ir.Value) -> ir.Value:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from flashpool.cpu.machine import LlvmMachine
-from flashpool.kernels.jobs import Access, Job, JobKernel
+from flashpool.kernels.jobs import Access, JobKernel
 from flashpool.trace import (
     Machine,
     Number,

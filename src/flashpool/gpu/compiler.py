@@ -25,14 +25,14 @@ class Traced(NamedTuple):
     parameters: list[Formula]
 
 
-def trace(template: Kernel, pair_sum: Any = tl.sum) -> Traced:
+def trace(template: Kernel, sum_of: Any = tl.sum) -> Traced:
     machine = TritonMachine(template.threads, template.wide)
     template.trace(machine)
     source = machine.source(template.name)
     # Triton reads a function's source through `inspect`, which looks in `linecache`.
     filename = f"<flashpool {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "pair_sum": pair_sum}
+    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "sum_of": sum_of}
     exec(compile(source, filename, "exec"), scope)
     return Traced(scope[template.name], machine.parameters)
 

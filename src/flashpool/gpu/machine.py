@@ -42,6 +42,7 @@ _SPELLINGS = {
     "or": "{} | {}",
     # At most one of the two holds. With | for ==, LLVM would make two selects of each one.
     "outlasts": "({0} > {1}) == ({2} != {2})",
+    "xor": "{} ^ {}",
     "not": "~{}",
     "shl": "{} << {}",
     "shr": "{} >> {}",
@@ -148,16 +149,27 @@ class TritonMachine(Machine):
         # A while loop, since Triton 3.6 cannot interpret range() over a run-time value.
         counter = self._value(self.lift(start, self.index).ref, self.index)
         stop, step = self.lift(stop, self.index), self.lift(step, self.index)
-        self._write(f"while {counter.ref} < {stop.ref}:")
+        yield from self._while(f"{counter.ref} < {stop.ref}", counter, step)
+
+    def upto(self, count: Number, most: Number) -> Iterator[tuple[Number, Number]]:
+        if most is None:  # for as long as any thread of the program wants to
+            counter = self._value(self.constant(0, self.index).ref, self.index)
+            wanting = f"({counter.ref} < {self._rows(count)}).to(tl.int32)"
+            trips: Any = self._while(
+                f"sum_of({wanting}) > 0", counter, self.constant(1, self.index)
+            )
+        else:
+            trips = self.range(0, most) if isinstance(most, Value) else range(most)
+        for trip in trips:
+            yield trip, trip < count
+
+    def _while(self, condition: str, counter: Value, step: Value) -> Iterator[Value]:
+        self._write(f"while {condition}:")
         self._indent += 1
         with self.scope():
             yield counter
         self._write(f"{counter.ref} += {step.ref}")
         self._indent -= 1
-
-    def upto(self, count: Number, most: Number) -> Iterator[tuple[Number, Number]]:
-        for trip in self.range(0, most) if isinstance(most, Value) else range(most):
-            yield trip, trip < count
 
     def inside(self, first: Number, width: int, extent: Number) -> Number:
         return within(first, extent)  # an aligned access is all inside or all outside
@@ -205,7 +217,8 @@ class TritonMachine(Machine):
                 self._rows(mine),
                 (self._live & wanted).ref,
             )
-            self._stores.append("tl.atomic_max({}, {}, {}, sem='relaxed')".format(*operands))
+            # Adding 0 makes a dense copy, which the interpreter's atomics need.
+            self._stores.append("tl.atomic_max({}, {} + 0, {}, sem='relaxed')".format(*operands))
 
     def touch(self, base: Pointer, count: Number) -> None:
         """The first threads of the grid load a sector each, which brings it into L2."""
@@ -225,7 +238,7 @@ class TritonMachine(Machine):
         floating = value.dtype.is_floating_point
         bits = self._rows(value.view(carrier) if floating else value.to(carrier))
         pairs = self._assign(f"tl.reshape({bits}, {[block // distance // 2, 2, distance, width]})")
-        line = f"tl.reshape(pair_sum({pairs}, 1, True) - {pairs}, [{block}, {width}])"
+        line = f"tl.reshape(sum_of({pairs}, 1, True) - {pairs}, [{block}, {width}])"
         theirs = self._value(line, carrier, width)
         return theirs.view(value.dtype) if floating else theirs.to(value.dtype)
 

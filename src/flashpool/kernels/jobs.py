@@ -8,7 +8,7 @@ or take a constant that the kernel passes to `leave`.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import inf, prod
 from typing import ClassVar
@@ -66,19 +66,25 @@ class Access:
     width: int
     mask: Number
     ahead: Number = 0  # if set, the elements this much further on are prefetched
+    # Given what was loaded and the operand's start, fills in the lanes that are copies of the edge.
+    mend: Callable[[Value, Pointer], Value] | None = None
 
     def pointer(self, operand: str, dtype: torch.dtype) -> Pointer:
-        stored = torch.uint8 if dtype == torch.bool else dtype
-        pointer = sum(self.steps, self.machine.pointer(operand, stored))
+        pointer = sum(self.steps, _start(self.machine, operand, dtype))
         if self.ahead != 0:
             self.machine.prefetch(pointer + self.ahead, self.width)
         return pointer
 
     def load(self, operand: str, dtype: torch.dtype, fill: float = 0) -> Value:
-        return self.pointer(operand, dtype).load(self.width, self.mask, fill).to(widened(dtype))
+        value = self.pointer(operand, dtype).load(self.width, self.mask, fill).to(widened(dtype))
+        return self.mend(value, _start(self.machine, operand, dtype)) if self.mend else value
 
     def store(self, operand: str, dtype: torch.dtype, value: Value) -> None:
         self.pointer(operand, dtype).store(value, self.mask)
+
+
+def _start(machine: Machine, operand: str, dtype: torch.dtype) -> Pointer:
+    return machine.pointer(operand, torch.uint8 if dtype == torch.bool else dtype)
 
 
 @dataclass(frozen=True)
@@ -179,7 +185,7 @@ class JobKernel(Kernel):
             ("saved", job.saved if reads_saved else None),
         ):
             if dtype:
-                start = Access(machine, (), 1, True).pointer(operand, dtype)
+                start = _start(machine, operand, dtype)
                 machine.spans(start, span)
                 if self.preloads:
                     machine.touch(start, span)
@@ -198,7 +204,8 @@ class Extreme(Job):
 
     def load(self, access: Access) -> State:
         if not self.absolute:
-            return (access.load("source", self.reads, self.neutral),)
+            zeros = any(window.mode == "zeros" for window in self.windows)
+            return (access.load("source", self.reads, 0 if zeros else self.neutral),)
         return (where(access.mask, abs(access.load("source", self.reads)), self.neutral),)
 
     def enter(self, fields: State, positions: Sequence[Number], label: Number) -> State:
@@ -232,7 +239,7 @@ class Extreme(Job):
         if self.saved is None:
             return state
         label = state[1] - first_label
-        if any(window.before != 0 for window in self.windows):
+        if any(window.before != 0 and not window.mode for window in self.windows):
             # Leading padding wins only where every tap is neutral: give it to the first real tap.
             pairs = zip(self.windows, positions, strict=True)
             padded = [0 if w.before == 0 else w.taps_before(at, 0) for w, at in pairs]
@@ -344,6 +351,16 @@ class Route(Job):
             sign = access.load("input", self.writes)
             total = where(sign > 0, total, where(sign < 0, 0 - total, 0))
         super().store(access, (total,))
+
+
+@dataclass(frozen=True)
+class Fold(Job):
+    """The backward of padding: `windows` are borders."""
+
+    backward = True
+
+    def load(self, access: Access) -> State:
+        return (access.load("source", self.reads),)
 
 
 @dataclass(frozen=True)

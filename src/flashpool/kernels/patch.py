@@ -4,12 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 from flashpool.kernels.jobs import Access, Job, View
-from flashpool.trace import Machine, Number, State, dot, every, weave
+from flashpool.trace import (
+    Machine,
+    Number,
+    Pointer,
+    State,
+    Value,
+    Variable,
+    dot,
+    every,
+    weave,
+    where,
+    within,
+)
 
 Coordinates = tuple[int, ...]
+FEW_PADS = 8  # along an axis: as many as are worth a load and a select each
 
 
 @dataclass(frozen=True)
@@ -27,6 +41,7 @@ class Patch:
     origin: Sequence[Number]
     lanes: int
     run: int
+    holds_inputs: bool = False  # whether the windows' padding lies around it
     safe: Sequence[int] | None = None  # along each axis, coordinates in [0, safe) need no mask
     ahead: Number = 0  # see `Access`
     fresh: Sequence[range] | None = None  # the coordinates that the patches before did not touch
@@ -69,17 +84,44 @@ class Patch:
         return runs
 
     def _access(self, row: Coordinates, first: int, run: int, wanted: Number = True) -> Access:
-        view, at, width = self.view, (*row, first), self.lanes * run
-        masks, steps = [wanted], [dot(self.origin, view.strides)]
+        machine, view, at, width = self.machine, self.view, (*row, first), self.lanes * run
+        masks, steps, mend = [wanted], [dot(self.origin, view.strides)], None
         for axis, (window, step) in enumerate(zip(self.job.windows, at, strict=True)):
-            last = axis == len(row)
-            count, offset = width if last else 1, step * view.strides[axis]
+            last, origin, stride = axis == len(row), self.origin[axis], view.strides[axis]
+            count, offset = width if last else 1, step * stride
             safe = self.safe is not None and 0 <= step <= self.safe[axis] - count
-            if not safe and (window.pooled or last):
-                masks.append(
-                    self.machine.inside(self.origin[axis] + step, count, view.extents[axis])
-                )
-                offset = offset if last else self.machine.guard(offset, masks[-1])
-            steps.append(offset)
+            copies = window.copies_edge and self.holds_inputs
+            if safe or not (window.pooled or last):
+                steps.append(offset)
+            elif copies and count == 1:
+                steps.append((window.source(origin + step) - origin) * stride)
+            else:
+                if copies:
+                    mend = partial(self._mend, [*steps, 0 - origin * stride], every(*masks), step)
+                masks.append(machine.inside(origin + step, count, view.extents[axis]))
+                steps.append(offset if last else machine.guard(offset, masks[-1]))
         fresh = not self.fresh or all(map(range.__contains__, self.fresh, at))
-        return Access(self.machine, steps, width, every(*masks), self.ahead if fresh else 0)
+        return Access(machine, steps, width, every(*masks), self.ahead if fresh else 0, mend)
+
+    def _mend(
+        self, to_row: list[Number], real: Number, first: int, value: Value, start: Pointer
+    ) -> Value:
+        """Replaces the lanes that lie in the padding of the last axis with what they copy."""
+        machine, window, row = self.machine, self.job.windows[-1], sum(to_row, start)
+        positions = machine.ramp(self.origin[-1] + first, value.width)
+        if window.before + window.after > FEW_PADS:
+            mended, outside = Variable((value,)), ~within(positions, window.length)
+            ends = self.origin[-1] + first, self.origin[-1] + (first + value.width - 1)
+            for _ in machine.upto(
+                where(every(*(within(at, window.length) for at in ends)), 0, 1), 1
+            ):
+                copies = row.gather(window.source(positions), every(real, outside))
+                mended.set((where(outside, copies.to(value.dtype), value),))
+            return mended.get()[0]
+        pads: list[Number] = list(range(max(first, -window.before), 0))
+        if not self.safe or first + value.width > self.safe[-1]:
+            pads += [window.length + each for each in range(window.after)]
+        for pad in pads:
+            copy = (row + window.source(pad)).load(1, real).to(value.dtype)
+            value = where(positions.equals(pad), copy, value)
+        return value

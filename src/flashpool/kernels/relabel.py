@@ -9,7 +9,7 @@ import torch
 
 from flashpool.kernels.base import Kernel
 from flashpool.layout import dense_strides
-from flashpool.trace import Machine, Number, ceil_div, dot, every, unravel, where, within
+from flashpool.trace import Machine, Number, ceil_div, dot, every, maximum, unravel, where, within
 from flashpool.windows import Window
 
 
@@ -18,6 +18,7 @@ class Relabel(Kernel):
     """An index that is not one of its window's taps gets a label that no tap has."""
 
     windows: tuple[Window, ...]
+    borders: tuple[Window, ...]  # of each axis, if the windows are those of a padded input
     in_plane: tuple[bool, ...]  # whether an index counts along the axis
     index_dtype: torch.dtype
     saved: torch.dtype
@@ -36,20 +37,49 @@ class Relabel(Kernel):
         flat = dot(item, dense_strides(counts))
         inside = machine.inside(item[-1], self.width, counts[-1])
         index = (machine.pointer("source", self.index_dtype) + flat).load(self.width, inside)
-        plane = [
-            w.length if counted else 1 for w, counted in zip(windows, self.in_plane, strict=True)
-        ]
+        inputs = zip(self.borders or windows, self.in_plane, strict=True)
+        plane = [window.length if counted else 1 for window, counted in inputs]
         real = within(index.to(torch.int64), prod(plane))
         positions = unravel(where(real, index.to(machine.lane_index), 0), plane)
         taps: list[Number] = [0] * len(windows)
         for axis, output in enumerate([*item[:-1], machine.ramp(item[-1], self.width)]):
             if (window := windows[axis]).pooled:
-                start = window.start(output)
-                real = every(real, within(positions[axis] - start, window.stop(output) - start))
-                taps[axis], between = divmod(
-                    where(real, positions[axis] - start, 0), window.dilation
+                places = (
+                    _places(
+                        self.borders[axis], positions[axis], window.start(output), window.dilation
+                    )
+                    if self.borders
+                    else [positions[axis]]
                 )
-                real = every(real, between.equals(0))
+                found: Number = False
+                for place in places:  # any will do: their gradients all fold into one input
+                    tap, holds = _tap(window, output, place)
+                    taps[axis], found = (
+                        where(holds, tap, taps[axis]),
+                        holds if found is False else found | holds,
+                    )
+                real = every(real, found)
         sizes = [window.size for window in windows]
         label = where(real, dot(taps, dense_strides(sizes)), prod(sizes))
         (machine.pointer("target", self.saved) + flat).store(label, inside)
+
+
+def _tap(window: Window, output: Number, position: Number) -> tuple[Number, Number]:
+    """Which of an output's taps is at a position, and whether any is."""
+    start = window.start(output)
+    inside = within(position - start, window.stop(output) - start)
+    tap, between = divmod(where(inside, position - start, 0), window.dilation)
+    return tap, inside & between.equals(0)
+
+
+def _places(border: Window, position: Number, start: Number, dilation: Number) -> list[Number]:
+    """Positions in the padded axis that hold an input, among them a tap from `start` if any is."""
+    last = border.length - 1
+    if border.mode == "reflect":
+        return [place + border.before for place in (position, 0 - position, 2 * last - position)]
+    own = position + border.before
+    if border.mode != "replicate":
+        return [own]
+    beyond = start + ceil_div(maximum(own - start, 0), dilation) * dilation
+    leading = position.equals(0) & (start <= own)
+    return [own, where(leading, start, own), where(position.equals(last), beyond, own)]

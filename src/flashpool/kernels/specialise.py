@@ -34,6 +34,7 @@ def free_window(window: Window) -> Window:
         before=_unless(0, window.before),
         period=_unless(1, window.period),
         counted=counted,
+        after=_unless(0, window.after),
     )
 
 

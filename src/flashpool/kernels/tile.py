@@ -67,12 +67,21 @@ class Tile(JobKernel):
             source_at,
             lanes,
             self.load_run,
+            True,
             source_safe,
             self.ahead[0],
             fresh,
         )
         target = Patch(
-            machine, job, job.target, target_at, lanes, self.store_run, target_safe, self.ahead[1]
+            machine,
+            job,
+            job.target,
+            target_at,
+            lanes,
+            self.store_run,
+            False,
+            target_safe,
+            self.ahead[1],
         )
         read = source.reader(column for sources in tables[-1] for column in sources)
         fold = (_routed if isinstance(job, Route) else _separable)(source, read, tables)

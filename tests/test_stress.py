@@ -1,0 +1,82 @@
+"""Long and large runs: `pytest -m stress`."""
+
+import gc
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from calls import check, random_call, sliding_call
+from test_values import check_forced
+
+import flashpool as fp
+from flashpool.passes import ALGORITHMS
+
+pytestmark = pytest.mark.stress
+
+
+@pytest.mark.parametrize("shard", range(100))
+def test_many_random_calls(hardware, shard):
+    """20,000 calls on a CPU and 5,000 on a GPU; every tenth with each algorithm too."""
+    for number in range(200 if hardware.name == "cpu" else 50):
+        rng = random.Random(f"stress {shard} {number}")
+        call = sliding_call(rng) if number % 8 == 7 else random_call(rng, budget=20000)
+        check(call, hardware, gradient=number % 4 > 0)
+        for algorithm in ALGORITHMS if number % 10 == 9 else ():
+            check_forced(call, hardware, algorithm)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "arguments", "axis"),
+    [
+        ("max_pool2d", (190, 64, 64, 2933), (2,), 0),
+        ("adaptive_avg_pool2d", (190, 64, 64, 2933), (3,), 0),
+        ("max_pool1d", (1, 1, 2**31 + 2**20), (2,), 2),
+    ],
+)
+def test_more_than_2_to_the_31_elements(hardware, name, shape, arguments, axis):
+    def step(library, input):
+        output = getattr(library, name)(input.requires_grad_(), *arguments)
+        return output.detach(), *torch.autograd.grad(output, input, output.detach())
+
+    input = torch.empty(shape, dtype=torch.float16, device=hardware.device)
+    input.view(torch.int16).random_(0x3000, 0x4000)
+    results = step(fp, input)
+    for part, *ours in list(
+        zip(*(t.chunk(64, axis) for t in (input.detach(), *results)), strict=True)
+    )[::-9]:
+        torch.testing.assert_close(
+            ours, step(F, part.float()), check_dtype=False, rtol=2e-3, atol=1e-6
+        )
+
+
+def test_indices_beyond_2_to_the_31(hardware):
+    input = torch.zeros(1, 2**31 + 9, dtype=torch.uint8, device=hardware.device)
+    input[0, -2] = 1
+    assert fp.adaptive_max_pool1d(input, 1, True)[1].item() == 2**31 + 7
+
+
+def test_memory_stays_flat_over_ever_new_shapes(hardware):
+    def resident_after(numbers):
+        for number in numbers:
+            fp.max_pool2d(storage[:, : 8 + number // 400, : 8 + number % 400], 2)
+            hardware.launched.clear()
+        gc.collect()
+        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+    storage = torch.zeros(1, 260, 408, device=hardware.device)
+    settled = resident_after(range(20000))
+    assert resident_after(range(20000, 100000)) - settled < 20e6
+
+
+def test_eight_processes_start_cold_at_once(hardware, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    code = (
+        f"import torch, flashpool; x = torch.randn(4, 8, 32, 32, device='{hardware.device}')\n"
+        "assert torch.equal(flashpool.max_pool2d(x, 3, 2), torch.max_pool2d(x, 3, 2))"
+    )
+    ranks = [subprocess.Popen([sys.executable, "-c", code]) for _ in range(8)]
+    assert [rank.wait(300) for rank in ranks] == [0] * 8

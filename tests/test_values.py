@@ -1,0 +1,177 @@
+"""Random calls against the reference and against torch, on every back end."""
+
+import math
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from calls import FLOATS, LAYOUTS, Call, assert_close, check, finite, random_call, sliding_call
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import flashpool
+from flashpool import stages
+from flashpool.decompose import decomposed
+from flashpool.entry import PARSERS
+from flashpool.passes import ALGORITHMS
+
+SHARDS = range(4)  # so that the examples can run in parallel
+
+
+def for_calls(target, shard, draw, test):
+    """Runs the test on seeded random calls, as many as the back end can do in a few seconds."""
+
+    @settings(max_examples={"cpu": 60, "interpreter": 25}.get(target.name, 10))
+    @given(st.integers(0, 1 << 32))
+    def run(seed):
+        call = draw(random.Random(f"{shard} {seed}"))
+        if target.name != "interpreter" or math.prod(call.shape) <= 6000:
+            target.launched.clear()
+            test(call)
+
+    run()
+
+
+def checked(target):
+    def test(call):
+        check(call, target, gradient=call.seed % 4 > 0)
+        assert target.launched
+
+    return test
+
+
+@pytest.mark.parametrize("shard", SHARDS)
+def test_random_calls_match_the_reference(any_target, shard):
+    for_calls(any_target, shard, random_call, checked(any_target))
+
+
+def test_long_windows_match_the_reference(any_target):
+    for_calls(any_target, 0, sliding_call, checked(any_target))
+
+
+def test_kernels_for_64_bit_positions_match_the_reference(target, monkeypatch):
+    monkeypatch.setattr(stages, "NARROW", 0)
+
+    def test(call):
+        check(call, target)
+        assert all(kernel.wide for kernel in target.launched)
+
+    for_calls(target, 0, lambda rng: rng.choice([random_call, sliding_call])(rng), test)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_forced_algorithm_matches_the_reference(target, algorithm):
+    accepted = []
+
+    def test(call):
+        accepted.append(check_forced(call, target, algorithm))
+
+    for_calls(target, algorithm, sliding_call if algorithm == "slide" else random_call, test)
+    assert any(accepted)
+
+
+def check_forced(call, target, algorithm):
+    def build(trains):
+        plan = flashpool.plan(
+            call.name, call.input(target.device), **call.options, algorithm=algorithm
+        )
+        return plan, trains and plan.new_offsets()
+
+    try:
+        plan, _ = build(call.dtype.is_floating_point)
+    except flashpool.PoolError as error:
+        assert "does not take" in str(error)
+        return False
+    assert algorithm in plan.algorithms
+    check(call, target, lambda input, **_: plan(input))
+    return True
+
+
+@pytest.mark.parametrize("shard", SHARDS[:2])
+def test_random_calls_match_torch(target, shard):
+    def test(call):
+        call = replace(call, dtype=torch.float64)
+        ours = call.input(target.device).detach().requires_grad_()
+        theirs = ours.detach().cpu().contiguous().requires_grad_()
+        rank, sizes = int(call.name[-2]), call.options.get("kernel_size", ())
+        too_short = rank == 3 and any(n < k for n, k in zip(call.shape[-3:], sizes, strict=False))
+        if too_short or (max(call.options.get("dilation", [1])) > 1 and any(call.options["padding"])):
+            return  # torch refuses the first, and has no index for an empty window of the second
+        actual = getattr(flashpool, call.name)(ours, **call.options)
+        expected = getattr(F, call.name)(theirs, **call.options)
+        torch.testing.assert_close(actual, expected, equal_nan=True, check_device=False)
+        actual, expected = (x[0] if isinstance(x, tuple) else x for x in (actual, expected))
+        upstream = torch.randn_like(expected)
+        actual.backward(upstream.to(target.device))
+        expected.backward(upstream)
+        known = ~theirs.grad.isnan()  # where lp's sum is zero
+        torch.testing.assert_close(ours.grad.cpu()[known], theirs.grad[known])
+
+    for_calls(target, shard, lambda rng: random_call(rng, plain=True), test)
+
+
+def test_the_decomposition_matches_the_reference(cpu):
+    def test(call):
+        def function(input, **options):
+            output, indices = decomposed(PARSERS[call.name](**options), input, True)
+            return (output, indices) if options.get("return_indices") else output
+
+        check(call, cpu, function)
+        assert not cpu.launched
+
+    for shard in SHARDS:
+        for_calls(cpu, shard, random_call, test)
+
+
+KERNELS = {
+    "tile": Call("max_pool2d", (2, 8, 16, 16), {"kernel_size": 3, "stride": 2, "padding": 1}),
+    "odd rows": Call("max_pool2d", (3, 5, 13, 27), {"kernel_size": 3, "stride": 2}),
+    "uneven divisors": Call(
+        "avg_pool2d",
+        (2, 4, 11, 35),
+        {"kernel_size": 3, "stride": 1, "padding": 1, "count_include_pad": False},
+    ),
+    "periodic bins": Call("adaptive_avg_pool2d", (2, 4, 14, 14), {"output_size": 4}),
+    "narrow offsets": Call("adaptive_max_pool2d", (2, 3, 16, 8), {"output_size": (7, None)}),
+    "planes": Call("adaptive_avg_pool2d", (2, 8, 7, 7), {"output_size": 1}),
+    "wrapping rows": Call("avg_pool1d", (2, 8, 150), {"kernel_size": 100, "ceil_mode": True}),
+    "sparse": Call(
+        "adaptive_max_pool2d", (1, 2, 50, 50), {"output_size": 3, "return_indices": True}
+    ),
+    "box": Call("avg_pool3d", (1, 2, 9, 8, 12), {"kernel_size": 7, "stride": 1, "padding": 3}),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+@pytest.mark.parametrize("name", KERNELS)
+def test_each_kind_of_kernel_with_special_values(target, name, layout):
+    dtype = FLOATS[(len(name) + len(layout)) % len(FLOATS)]
+    check(replace(KERNELS[name], dtype=dtype, layout=layout, values="special"), target)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+@pytest.mark.parametrize("name", ["adaptive_max_pool2d", "adaptive_avg_pool2d"])
+def test_few_long_windows_are_split(hardware, name, layout):
+    input = Call(name, (1, 2, 300, 401), {}, layout=layout, values="ties").input(hardware.device)
+    results = []
+    for library, x in ((flashpool, input), (F, input.double().contiguous())):
+        keywords = {"return_indices": True} if "max" in name else {}
+        result = getattr(library, name)(x.requires_grad_(), 1, **keywords)
+        output, *indices = result if keywords else (result,)
+        results.append([output, *indices, *torch.autograd.grad(output.sum(), x)])
+    assert len(flashpool.plan(name, input, 1).algorithms) == 2
+    torch.testing.assert_close(*results, check_dtype=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_value_survives_and_means_round_to_even(any_target, dtype):
+    if any_target.name == "interpreter":
+        pytest.skip("the interpreter truncates to bfloat16")
+    values = torch.arange(-(1 << 15), 1 << 15).to(torch.int16).view(dtype).to(any_target.device)
+    twice = values.repeat_interleave(2)[None]
+    assert_close(flashpool.max_pool1d(twice, 2)[0], values.cpu(), 0, exact=True)
+    small = finite(values).clamp(-1e4, 1e4)
+    expected = ((small[:-1].float() + small[1:].float()) / 2).cpu()
+    assert_close(flashpool.avg_pool1d(small[None], 2, 1)[0], expected, 0, exact=True)
