@@ -97,7 +97,9 @@ def test_random_calls_match_torch(target, shard):
         theirs = ours.detach().cpu().contiguous().requires_grad_()
         rank, sizes = int(call.name[-2]), call.options.get("kernel_size", ())
         too_short = rank == 3 and any(n < k for n, k in zip(call.shape[-3:], sizes, strict=False))
-        if too_short or (max(call.options.get("dilation", [1])) > 1 and any(call.options["padding"])):
+        if too_short or (
+            max(call.options.get("dilation", [1])) > 1 and any(call.options["padding"])
+        ):
             return  # torch refuses the first, and has no index for an empty window of the second
         actual = getattr(flashpool, call.name)(ours, **call.options)
         expected = getattr(F, call.name)(theirs, **call.options)

@@ -1,0 +1,59 @@
+"""Host time of a repeated tiny call, and of a first call: `python -m benchmarks.overheads OUT`."""
+
+import json
+import os
+import sys
+import tempfile
+import time
+import timeit
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+import flashpool
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def first_call_seconds(function, *arguments):
+    start = time.perf_counter()
+    function(*arguments).sum().item()
+    return time.perf_counter() - start
+
+
+def microseconds(*calls):
+    """The least of several rounds in which the calls take turns."""
+    rounds = [[timeit.timeit(call, number=500) * 2000 for call in calls] for _ in range(15)]
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def main():
+    os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp()
+    x = torch.randn(1, 4, 8, 8, device=DEVICE)
+    large = torch.randn(8, 64, 112, 112, device=DEVICE)
+    large.sum().item()
+    first = {
+        "the first of a process, with no cache": first_call_seconds(flashpool.max_pool2d, x, 2),
+        "a further kernel": first_call_seconds(flashpool.max_pool2d, large, 3, 2, 1),
+    }
+    leaf, repeated = x.clone().requires_grad_(), {}
+    for name, arguments in (
+        ("max_pool2d", (2,)),
+        ("avg_pool2d", (2,)),
+        ("adaptive_avg_pool2d", (1,)),
+    ):
+        for label, input in ((name, x), (f"{name}, recording a gradient", leaf)):
+            functions = getattr(flashpool, name), getattr(F, name)
+            repeated[label] = microseconds(
+                *(lambda f=f, a=(input, *arguments): f(*a) for f in functions)
+            )
+    modules = flashpool.convert(torch.nn.MaxPool2d(2)), torch.nn.MaxPool2d(2)
+    repeated["MaxPool2d, converted"] = microseconds(*(lambda m=m: m(x) for m in modules))
+    ours = flashpool.nn.MaxPool2d(2)
+    repeated["flashpool.nn.MaxPool2d"] = microseconds(lambda: ours(x), lambda: modules[1](x))
+    Path(sys.argv[1]).write_text(json.dumps({"first": first, "repeated": repeated}, indent=1))
+
+
+if __name__ == "__main__":
+    main()
