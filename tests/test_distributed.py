@@ -37,14 +37,14 @@ def check_ddp(rank):
 def check_dtensor(mesh):
     whole = torch.randn(3, 5, 8, 8, requires_grad=True)  # so that the shards are uneven
     expected = F.max_pool2d(whole, 3, 2, 1, return_indices=True)
-    (gradient,) = torch.autograd.grad(expected[0].square().sum(), whole)
+    (gradient,) = torch.autograd.grad(expected[0].square().sum() / 2, whole)
     for placement in (Shard(0), Shard(1), Shard(2), Replicate()):
         input = distribute_tensor(whole.detach(), mesh, [placement]).requires_grad_()
         with CommDebugMode() as communication:
             output, indices = fp.max_pool2d(input, 3, 2, 1, return_indices=True)
-            output.backward(2 * output.detach())
+            output.backward(output.detach())
             unpooled = fp.max_unpool2d(output, indices, 3, 2, 1, (8, 8))
-        assert (communication.get_total_counts() == 0) == (placement != Shard(2))
+        assert (communication.get_total_counts() == 0) == (placement != Shard(2)), placement
         actual = [each.full_tensor() for each in (output, indices, input.grad, unpooled)]
         torch.testing.assert_close(
             actual, [*expected, gradient, F.max_unpool2d(*expected, 3, 2, 1, (8, 8))]

@@ -35,6 +35,20 @@ def test_importing_loads_no_compiler_and_patches_nothing():
     assert result.returncode == 0, result.stderr
 
 
+def test_kernels_link_where_free_pages_are_gigabytes_apart():
+    result = python(
+        "import ctypes as c, torch, flashpool\n"
+        "libc, x = c.CDLL(None), flashpool.avg_pool2d(torch.ones(1, 80, 140), 2)\n"
+        "libc.mmap.restype = c.c_void_p\n"
+        "reserve = lambda size: libc.mmap(None, c.c_size_t(size), 0, 0x22, -1, c.c_long(0))\n"
+        "base = reserve(50 << 32)\n"
+        "while reserve(4096) > base: pass\n"
+        "for i in range(1, 50): libc.munmap(c.c_void_p(base + (i << 32)), c.c_size_t(4096))\n"
+        "assert all(flashpool.max_pool2d(x, size, 2, 1).min() == 1 for size in range(2, 8))"
+    )
+    assert result.returncode == 0, result.stderr
+
+
 @pytest.mark.parametrize("arguments", [(3, 1, 1), (3, 2), (41, 1), (200,)])
 def test_the_bits_do_not_depend_on_the_number_of_threads(arguments):
     input, before, results = (

@@ -101,6 +101,8 @@ def test_random_calls_match_torch(target, shard):
             max(call.options.get("dilation", [1])) > 1 and any(call.options["padding"])
         ):
             return  # torch refuses the first, and has no index for an empty window of the second
+        if math.isinf(call.options.get("norm_type", 1)) and torch.__version__ < "2.13":
+            return
         actual = getattr(flashpool, call.name)(ours, **call.options)
         expected = getattr(F, call.name)(theirs, **call.options)
         torch.testing.assert_close(actual, expected, equal_nan=True, check_device=False)

@@ -91,6 +91,8 @@ def _torch_total(pool: Pool, input: Tensor) -> Tensor:
     if pool.adaptive:
         return getattr(aten, f"adaptive_avg_pool{rank}d")(input, _bins(pool, input))  # type: ignore[no-any-return]
     size, stride, pads = pool.size, pool.stride, pool.padding[::2]
+    if any(pads) and input.is_cuda:  # where torch's channels-last backward gets padding wrong
+        input = input.contiguous()
     divisor = 1 if pool.reduction == "sum" else pool.divisor or None
     average, flags = getattr(aten, f"avg_pool{rank}d"), (pool.ceil_mode, pool.count_include_pad)
     if rank == 1 and divisor:

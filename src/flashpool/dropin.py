@@ -65,7 +65,7 @@ def _torch_keeps_layout(name: str, input: Tensor, indices: bool) -> bool:
         return False
     if name.endswith("3d"):
         return name == "max_pool3d"
-    return on_cpu or not name.startswith(("adaptive_max", "max_unpool"))
+    return on_cpu or name != "max_unpool2d"
 
 
 def _script_as(function: Any, theirs: Callable[..., Any]) -> None:

@@ -26,12 +26,12 @@ def is_transformed() -> bool:
     )
 
 
-def is_plain(tensor: object) -> bool:
+def is_plain(tensor: Any) -> bool:
     """Whether the tensor is just its memory, and nothing is watching what is done with it."""
     return (
         type(tensor) in PLAIN
         and not (is_compiling() or _len_torch_dispatch_stack() or is_transformed())
-        and not tensor.is_neg()  # type: ignore[attr-defined]
+        and not tensor.is_neg()
     )
 
 
@@ -43,7 +43,7 @@ def is_bare(gradient: Tensor) -> bool:
 def runner(schedule: Schedule, trains: bool) -> Callable[[Tensor], Any]:
     if trains:
         return partial(_apply, schedule)
-    return partial(_with_indices, schedule) if schedule.pool.index_dtype else schedule.forward
+    return partial(_with_indices, schedule) if schedule.pool.index_dtype else schedule.inference()
 
 
 def _with_indices(schedule: Schedule, input: Tensor) -> tuple[Tensor, Tensor]:

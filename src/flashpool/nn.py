@@ -45,7 +45,7 @@ class _Pooling(nn.Module):
             return self._run(input)
 
     def _run(self, input: Tensor) -> Any:
-        return self._functions[self.converted](input, *self._arguments(), **self.extras)
+        return self._functions[int(self.converted)](input, *self._arguments(), **self.extras)
 
     def _keep_extras(self, **options: tuple[Any, Any]) -> None:
         """Each option is its value and its default."""
@@ -162,7 +162,7 @@ class _Unpool(_Pooling):
             return self._torch_forward(input, indices, output_size)
         else:
             geometry = self.kernel_size, self.stride, self.padding
-            return self._functions[self.converted](input, indices, *geometry, output_size)
+            return self._functions[int(self.converted)](input, indices, *geometry, output_size)
 
 
 class MaxPool1d(_Extreme, nn.MaxPool1d):

@@ -126,13 +126,15 @@ class Pool(NamedTuple):
         If there are `borders`, these are windows of the padded input.
         """
         padded = bool(self.borders(lengths))
-        pairs = [self._window(axis, length, padded) for axis, length in enumerate(lengths)]
+        # Beside uneven bins, even ones are treated alike: that keeps the number of kernels down.
+        fractional = self.adaptive and any(n % self.count(i, n) for i, n in enumerate(lengths))
+        pairs = [self._window(axis, length, padded, fractional) for axis, length in enumerate(lengths)]
         divisor = self.divisor or prod(factor for _, factor in pairs)
         if divisor > LARGEST:
             raise PoolError(f"kernel_size {self.size} has more than 2**60 taps")
         return [window for window, _ in pairs], divisor
 
-    def _window(self, axis: int, length: int, padded: bool) -> tuple[Window, int]:
+    def _window(self, axis: int, length: int, padded: bool, fractional: bool) -> tuple[Window, int]:
         count, counted = self.count(axis, length), (0, 0)
         if self.adaptive:
             window = Window.adaptive(length, count)
@@ -147,7 +149,7 @@ class Pool(NamedTuple):
         if self.reduction in ("avg", "lp") and not (self.divisor or self.extreme):
             uneven = replace(window, counted=counted)
             ends = {uneven.divisor(0), uneven.divisor(count - 1)}
-            if count == 1 or (window.period == 1 and ends == {window.size}):
+            if count == 1 or (ends == {window.size} and not (fractional and count != length)):
                 factor = ends.pop()
             else:
                 window = uneven

@@ -14,14 +14,14 @@ class Program:
     def __init__(self, stages: Sequence[Stage], backend: Backend) -> None:
         self.stages, self._allocate = list(stages), backend.allocate
         self._launches = [backend.prepare(stage.kernel) for stage in stages]
-        self._only = self._launches[0] if len(stages) == 1 and not stages[0].sparse else None
+        self.only = self._launches[0] if len(stages) == 1 and not stages[0].sparse else None
 
     def __call__(
         self, source: torch.Tensor, target: torch.Tensor, saved: int = 0, input: int = 0
     ) -> None:
         """The target is dense and aligned; `saved` and `input` are addresses."""
-        if self._only:
-            self._only(source.data_ptr(), target.data_ptr(), saved, input)
+        if self.only:
+            self.only(source.data_ptr(), target.data_ptr(), saved, input)
             return
         for stage, launch in zip(self.stages, self._launches, strict=True):
             last = stage is self.stages[-1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -148,6 +148,19 @@ class Schedule:
             input = dense(self.backend, input, self.gradient_strides)
         self.forward_program(input, output, 0 if saved is None else saved.data_ptr())
         return output
+
+    def inference(self) -> Callable[[torch.Tensor], torch.Tensor]:
+        """`forward` with nothing saved, in as few steps of Python as it can be."""
+        if "forward" in vars(self) or self.copies or not (launch := self.forward_program.only):
+            return self.forward
+        allocate = partial(self._allocate, self.output_shape, self.output_strides, self.dtype)
+
+        def forward(input: torch.Tensor) -> torch.Tensor:
+            output = allocate()
+            launch(input.data_ptr(), output.data_ptr(), 0, 0)
+            return output
+
+        return forward
 
     def indices(self, saved: torch.Tensor | None, into: torch.Tensor | None = None) -> torch.Tensor:
         assert self.pool.index_dtype is not None

@@ -99,5 +99,6 @@ def _verify(case: Case, settings: Settings, operands: tuple[Tensor, ...] | None)
 
 def _agrees(result: Any, expected: Tensor, dtype: torch.dtype) -> bool:
     actual, expected = first(result).detach(), expected.detach()
-    tolerance = max(4 * torch.finfo(dtype).eps, 1e-4) * expected.abs().max()
+    limits = torch.finfo(dtype)
+    tolerance = max(4 * limits.eps, 1e-4) * expected.abs().max().clamp(min=limits.tiny)
     return actual.shape == expected.shape and bool((actual - expected).abs().max() <= tolerance)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from functools import cache, lru_cache
 from itertools import count
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from flashpool.trace import Formula
 
 CACHED_KERNELS = 1024
 
-_lock = threading.RLock()
+_lock = llvm.ffi.lib._lock._lock  # llvmlite's own, which its finalisers take too
 _names = count()
 # A child must not inherit LLVM in the middle of another thread's compilation.
 os.register_at_fork(
@@ -39,7 +38,8 @@ def _toolchain(host: Host) -> tuple[llvm.TargetMachine, llvm.LLJIT]:
     target = llvm.Target.from_triple(host.triple).create_target_machine(
         host.name, features, opt=2, reloc="pic", codemodel="small"
     )
-    return target, llvm.create_lljit_compiler()
+    # The older linker places code and constants apart, and aborts if that is over 2 GB.
+    return target, llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def optimised(template: Kernel, host: Host) -> tuple[llvm.ModuleRef, LlvmMachine]:

@@ -62,12 +62,13 @@ class GpuBackend(GpuRules):
         # What `CompiledKernel.run` takes after the stream; the three blanks are for profiling hooks.
         handles = compiled.function, compiled.packed_metadata, None, None, None
 
-        def launch(*operands: int) -> None:
+        def launch(source: int, target: int, saved: int, input: int) -> None:
             if current_device() == device:
-                run(grid, 1, 1, current_stream(device), *handles, *operands, *parameters)
+                stream = current_stream(device)
+                run(grid, 1, 1, stream, *handles, source, target, saved, input, *parameters)
             else:
                 with torch.cuda.device(device):
-                    launch(*operands)
+                    launch(source, target, saved, input)
 
         launch.code = compiled  # type: ignore[attr-defined]
         return launch

@@ -65,10 +65,11 @@ class GpuRules(Backend):
         apart = last.reach <= 2 * last.stride  # else neighbours share their loads in L1
         least = 1 if total <= 4 or not apart else 16 if last.pooled else 4
         wanted = ceil_power(ceil_div(BUSY_THREADS, items))
+        wanted = 32 if wanted > 4 and not last.pooled else wanted  # fewer kinds of kernel
         group = min(max(wanted, least), most, 256 if last.pooled else 32)
         spacing = 1 if last.pooled or group == 1 else min(8, ceil_power(last.length // width))
         several_axes = sum(window.pooled for window in job.windows) > 1
-        unroll = 2 if total <= 8 or several_axes else 4 if last.pooled or total <= 16 else 8
+        unroll = 2 if total <= 8 or several_axes else 4 if last.pooled else 8
         trips = ceil_div(total, unroll * group)
         block = Runtime(isqrt(trips) * unroll * group) if trips > 128 else 0
         threads = Threads(max(128, group * spacing), 1, group, spacing)

@@ -17,7 +17,10 @@ def with_fixed_windows(job: Job) -> Job:
 
 
 def with_free_windows(job: Job) -> Job:
-    return _specialise(job, [free_window(window) for window in job.windows], {1})
+    windows = [free_window(window) for window in job.windows]
+    if any(window.period > 1 for window in windows):
+        windows = [replace(w, period=Runtime(w.period)) if w.pooled else w for w in windows]
+    return _specialise(job, windows, {1})
 
 
 def free_window(window: Window) -> Window:
