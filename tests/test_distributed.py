@@ -44,7 +44,9 @@ def check_dtensor(mesh):
             output, indices = fp.max_pool2d(input, 3, 2, 1, return_indices=True)
             output.backward(output.detach())
             unpooled = fp.max_unpool2d(output, indices, 3, 2, 1, (8, 8))
-        assert (communication.get_total_counts() == 0) == (placement != Shard(2)), placement
+        assert (communication.get_total_counts() == 0) == (placement != Shard(2)), (
+            communication.get_operation_details()
+        )
         actual = [each.full_tensor() for each in (output, indices, input.grad, unpooled)]
         torch.testing.assert_close(
             actual, [*expected, gradient, F.max_unpool2d(*expected, 3, 2, 1, (8, 8))]

@@ -43,6 +43,18 @@ def test_the_last_of_equal_indices_wins_and_alone_gets_the_gradient(target, seed
         assert torch.equal(ours.cpu().flatten(), theirs)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+@pytest.mark.parametrize("stray", [-1, 0, 62])
+def test_indices_of_a_pool_but_for_one(target, layout, stray):
+    plane = laid_out(torch.randn(2, 4, 7, 9, device=target.device), layout, None)
+    input, indices = F.max_pool2d(plane, 2, return_indices=True)
+    indices[1, 2, 1, 1] = stray or indices[1, 2, 0, 0]
+    output = fp.max_unpool2d(input.requires_grad_(), indices, 2, output_size=(7, 9))
+    actual = output, *torch.autograd.grad(output, input, plane)
+    for ours, theirs in zip(actual, expected_of(input, indices, plane, 2), strict=True):
+        assert torch.equal(ours.cpu().flatten(), theirs)
+
+
 def test_it_undoes_a_pool_as_torch_does(target):
     input = torch.randn(2, 3, 9, 11, device=target.device)
     pooled = F.max_pool2d(input, 3, 2, 1, return_indices=True)

@@ -203,7 +203,7 @@ def _integer(name: str, value: Any, least: int) -> int:
     if value < least or value > LARGEST:
         limit = f"at least {least}" if value < least else "at most 2**60"
         raise PoolError(f"{name} must be {limit}, got {value}")
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def _is_integral(value: Any) -> bool:

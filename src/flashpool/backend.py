@@ -15,7 +15,7 @@ from flashpool.kernels.fold import FoldBorders
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Sparse
-from flashpool.kernels.unpool import Unpool, Unpooler
+from flashpool.kernels.unpool import Shortcut, Unpool, Unpooler
 
 ALIGNMENT = 16  # bytes; fresh tensors have at least this
 DEVICE_TYPES = ("cpu", "cuda")
@@ -84,7 +84,7 @@ class Backend(ABC):
     def slide(self, job: Job, alignment: int) -> Kernel: ...
 
     @abstractmethod
-    def unpooler(self, unpool: Unpool, wide: bool) -> Unpooler: ...
+    def unpooler(self, unpool: Unpool, wide: bool, shortcut: Shortcut | None) -> Unpooler: ...
 
     @abstractmethod
     def row_width(self, length: int, dtype: torch.dtype) -> int:

@@ -9,7 +9,8 @@ from math import inf, prod
 import torch
 from torch import Tensor
 
-from flashpool.kernels.jobs import neutral_of, widened
+from flashpool.kernels.access import widened
+from flashpool.kernels.reductions import neutral_of
 from flashpool.pool import KEEP, Pool
 from flashpool.windows import extent
 
@@ -79,17 +80,17 @@ def _bins(pool: Pool, input: Tensor) -> list[int]:
 def _torch_max(pool: Pool, input: Tensor, indices: bool) -> Result:
     aten, rank = torch.ops.aten, pool.rank
     if pool.adaptive:
-        return getattr(aten, f"adaptive_max_pool{rank}d")(input, _bins(pool, input))  # type: ignore[no-any-return]
+        return getattr(aten, f"adaptive_max_pool{rank}d")(input, _bins(pool, input))
     arguments = input, pool.size, pool.stride, pool.padding[::2], pool.dilation, pool.ceil_mode
     if indices or rank == 1:  # max_pool1d has no forward derivative
-        return getattr(aten, f"max_pool{rank}d_with_indices")(*arguments)  # type: ignore[no-any-return]
+        return getattr(aten, f"max_pool{rank}d_with_indices")(*arguments)
     return getattr(aten, f"max_pool{rank}d")(*arguments), None
 
 
 def _torch_total(pool: Pool, input: Tensor) -> Tensor:
     aten, rank = torch.ops.aten, pool.rank
     if pool.adaptive:
-        return getattr(aten, f"adaptive_avg_pool{rank}d")(input, _bins(pool, input))  # type: ignore[no-any-return]
+        return getattr(aten, f"adaptive_avg_pool{rank}d")(input, _bins(pool, input))
     size, stride, pads = pool.size, pool.stride, pool.padding[::2]
     if any(pads) and input.is_cuda:  # where torch's channels-last backward gets padding wrong
         input = input.contiguous()
@@ -97,9 +98,9 @@ def _torch_total(pool: Pool, input: Tensor) -> Tensor:
     average, flags = getattr(aten, f"avg_pool{rank}d"), (pool.ceil_mode, pool.count_include_pad)
     if rank == 1 and divisor:
         plane = input.unsqueeze(-2), (1, *size), (1, *stride), (0, *pads)
-        return aten.avg_pool2d(*plane, *flags, divisor).squeeze(-2)  # type: ignore[no-any-return]
+        return aten.avg_pool2d(*plane, *flags, divisor).squeeze(-2)
     if divisor or prod(size) <= _LONG_SUM:
-        return average(input, size, stride, pads, *flags, *[divisor] * (rank > 1))  # type: ignore[no-any-return]
+        return average(input, size, stride, pads, *flags, *[divisor] * (rank > 1))
     for axis in range(rank):
         along = [
             [values[axis] if each == axis else rest for each in range(rank)]
@@ -113,7 +114,7 @@ class _Taps:
     """The taps of every window along one axis, as tensors of shape (outputs, taps)."""
 
     def __init__(self, pool: Pool, axis: int, length: int, device: torch.device) -> None:
-        self.dim, count = axis - pool.rank, pool.count(axis, length)
+        self.dim, count = axis - pool.rank, pool.outputs(axis, length)
         outputs = torch.arange(count, device=device)[:, None]
         if pool.adaptive:
             at = outputs * length // max(count, 1)

@@ -56,15 +56,18 @@ class Pooling(torch.autograd.Function):
     def forward(ctx: Any, schedule: Schedule, input: Tensor) -> Any:
         ctx.schedule, saved = schedule, schedule.new_saved()
         output = schedule.forward(input, saved)
-        ctx.save_for_backward(saved, input if schedule.keeps_input else None)
+        if schedule.keeps_input:
+            ctx.save_for_backward(saved, input)
+        elif saved is not None:
+            ctx.save_for_backward(saved)
         if schedule.pool.index_dtype is None:
             return output
         ctx.set_materialize_grads(False)
         return output, schedule.indices(saved)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None, *_: Any) -> tuple[None, Tensor | None]:
-        schedule, (saved, input) = ctx.schedule, ctx.saved_tensors
+    def backward(ctx: Any, gradient: Tensor | None, *indices: Any) -> tuple[None, Tensor | None]:
+        schedule, (saved, input, *_) = ctx.schedule, (*ctx.saved_tensors, None, None)
         if gradient is None:
             return None, None
         if is_bare(gradient):
@@ -74,4 +77,4 @@ class Pooling(torch.autograd.Function):
 
 
 # `Function.apply` first prepares for function transforms, which never get this far.
-_apply = super(torch.autograd.Function, Pooling).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, Pooling).apply

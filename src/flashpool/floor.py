@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from flashpool.backend import Launch, backend_for
+from flashpool.kernels.access import Access
 from flashpool.kernels.base import Kernel, Runtime
-from flashpool.kernels.jobs import Access
 from flashpool.pool import Pool
 from flashpool.timing import Call, compare, copies_needed
 from flashpool.trace import Machine, Number, Pointer, ceil_div, minimum

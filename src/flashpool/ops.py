@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from flashpool.decompose import decomposed
-from flashpool.kernels.jobs import widened
+from flashpool.kernels.access import widened
 from flashpool.layout import is_channels_last, strides_in_format
 from flashpool.passes import ONE_PASS_TAPS
 from flashpool.pool import Pool
@@ -40,7 +40,7 @@ for _name, _schema in _SCHEMAS.items():
 def pool_op(pool: Pool, input: Tensor, trains: bool) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the indices and what backward needs; the last two may be empty."""
     channels_last = is_channels_last(input.shape, input.stride(), pool.rank)
-    return torch.ops.flashpool.pool(input, trains, channels_last, *pool)  # type: ignore[no-any-return]
+    return torch.ops.flashpool.pool(input, trains, channels_last, *pool)
 
 
 def differentiable_backward(
@@ -56,7 +56,7 @@ def differentiable_backward(
         return torch.autograd.grad(output, input, gradient, create_graph=True)[0]
     nothing = torch.empty(0, device=gradient.device)
     tensors = [nothing if tensor is None else tensor for tensor in (saved, input)]
-    return torch.ops.flashpool.pool_backward(gradient, *tensors, shape, channels_last, *pool)  # type: ignore[no-any-return]
+    return torch.ops.flashpool.pool_backward(gradient, *tensors, shape, channels_last, *pool)
 
 
 def _as_pool(fields: Sequence[Any]) -> Pool:

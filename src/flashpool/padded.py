@@ -12,8 +12,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from flashpool.backend import ALIGNMENT
-from flashpool.kernels.jobs import Extreme, Fold, widened
+from flashpool.kernels.access import widened
+from flashpool.kernels.gradients import Fold
 from flashpool.kernels.patch import FEW_PADS
+from flashpool.kernels.reductions import Extreme
 from flashpool.layout import canonical, dense_strides
 from flashpool.passes import Pass
 from flashpool.stages import Stage, Stager

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,16 +22,15 @@ from flashpool.pool import Pool
 from flashpool.routing import check_strided
 from flashpool.schedule import Schedule, is_ready
 from flashpool.timing import Call, compare, copies_needed
+from flashpool.variants import Custom, CustomKernel, FromIndices
 
-# Fills the output, and the offsets unless they are None, from the input.
-CustomKernel: TypeAlias = Callable[[Tensor, Tensor, Tensor | None], object]
-
-_LAYOUTS = {"contiguous": False, "channels_last": True}
-_LAYOUTS |= {
+_LAYOUTS: dict[object, bool] = {
+    "contiguous": False,
+    "channels_last": True,
     torch.contiguous_format: False,
     torch.channels_last: True,
     torch.channels_last_3d: True,
-}  # type: ignore[dict-item]
+}
 _INDEX_KINDS = (
     torch.int64,
     torch.int32,
@@ -120,6 +119,7 @@ class Plan:
         self.dtype: torch.dtype = input[2]
         self.device: torch.device = input[3]
         self._schedules: dict[tuple[bool, bool], Schedule] = {}
+        self._by_index_dtype: dict[torch.dtype, FromIndices] = {}
         self.output_shape = self._schedule(False).output_shape
         self._inputs = Expected(self.input_shape, (self.dtype,), self.device, pool.rank)
         self._outputs = self._inputs._replace(shape=self.output_shape)
@@ -207,11 +207,11 @@ class Plan:
         check_apart({"out": out}, sources)
         if indices is not None:
             self._check_indices(indices, offsets)
-            run = partial(schedule.backward_from_indices, gradient, indices, input)
+            schedule = self._from_indices(indices.dtype)
+            offsets = schedule.offsets(indices)
         elif offsets is None and schedule.saved_bytes:
             raise PoolError(f"the backward of {self._name} needs the offsets that forward filled")
-        else:
-            run = partial(schedule.backward, gradient, offsets, input)
+        run = partial(schedule.backward, gradient, offsets, input)
         return filling(out, schedule.gradient_strides, run)
 
     def measure(self, training: bool = False) -> Measurement:
@@ -233,8 +233,8 @@ class Plan:
                 return compare({"plan": calls}, self.device)["plan"]
 
             stages = schedule.forward_stages() + (schedule.backward_stages() if training else [])
-            for stage in stages:
-                schedule.backend.tune(stage.request, time)
+            for request in filter(None, (stage.request for stage in stages)):
+                schedule.backend.tune(request, time)
         self._schedules.clear()
         forget_schedules()
         return self
@@ -243,15 +243,19 @@ class Plan:
         schedule = self._schedule(False)
         layout = "channels_last" if schedule.channels_last else "contiguous"
         lines = [
-            f"{self._name}: {self.input_shape} -> {self.output_shape}, {self.dtype}, {layout}, {self.device}",
-            f"{self.flops:,} FLOPs, {self.bytes_moved:,} bytes moved",
+            f"{self._name}: {self.input_shape} -> {self.output_shape}",
+            f"{self.dtype}, {layout}, on {self.device}: {self.flops:,} FLOPs, {self.bytes_moved:,} bytes moved",
         ]
         if self._kernel:
             lines.append(
                 f"custom: {getattr(self._kernel, '__name__', self._kernel)}, given by the caller"
             )
         elif schedule.stager:
-            for step, stage in zip(schedule.stager.passes, schedule.forward_stages(), strict=True):
+            stages = schedule.forward_stages()
+            lines += ["tile: a padded copy"] * (len(stages) - len(schedule.stager.passes))
+            for step, stage in zip(
+                schedule.stager.passes, stages[-len(schedule.stager.passes) :], strict=True
+            ):
                 window = "x".join(str(w.size) for w in step.windows if w.pooled) or "1"
                 lines.append(
                     f"{step.algorithm} over {window}: {step.reason} ({stage.kernel.settings()})"
@@ -265,12 +269,17 @@ class Plan:
             input is None or is_ready(input, strides) or (not aligned and input.stride() == strides)
         )
         if (trains, fits) not in self._schedules:
-            schedule = Schedule(self._pool, *self._input, trains, self._algorithm)
+            kind: Any = partial(Custom, kernel=self._kernel) if self._kernel else Schedule
+            schedule = kind(self._pool, *self._input, trains, self._algorithm)
             schedule.copies |= not fits
-            if self._kernel:
-                schedule.replace_forward(self._kernel)
             self._schedules[trains, fits] = schedule
         return self._schedules[trains, fits]
+
+    def _from_indices(self, dtype: torch.dtype) -> FromIndices:
+        if dtype not in self._by_index_dtype:
+            pool = self._pool._replace(index_dtype=dtype)  # which checks that the plane fits
+            self._by_index_dtype[dtype] = FromIndices(pool, *self._input, True)
+        return self._by_index_dtype[dtype]
 
     def _traffic(self) -> list[tuple[int, int]]:
         return traffic(
@@ -313,4 +322,3 @@ class Plan:
         if not self._pool.extreme or offsets is not None:
             raise PoolError("indices are for the backward of a max or min, in place of offsets")
         self._outputs._replace(dtypes=_INDEX_KINDS).check("indices", indices)
-        self._pool._replace(index_dtype=indices.dtype).output_shape(self.input_shape, self.dtype)

@@ -59,7 +59,7 @@ class Pool(NamedTuple):
             return self.padding[2 * axis], self.padding[2 * axis + 1]
         return same_padding(length, extent(self.size[axis], self.dilation[axis]), self.stride[axis])
 
-    def count(self, axis: int, length: int) -> int:
+    def outputs(self, axis: int, length: int) -> int:
         """Outputs along a pooled axis."""
         if self.adaptive:
             return length if self.size[axis] == KEEP else self.size[axis]
@@ -80,7 +80,7 @@ class Pool(NamedTuple):
         lengths = shape[-rank:]
         if any(length == 0 for length in lengths):
             raise PoolError(f"input must not be empty along a pooled axis, got {tuple(shape)}")
-        counts = [self.count(axis, length) for axis, length in enumerate(lengths)]
+        counts = [self.outputs(axis, length) for axis, length in enumerate(lengths)]
         if not self.adaptive and any(count < 1 for count in counts):
             raise PoolError(
                 f"kernel_size {self.size} with dilation {self.dilation} is larger than the padded "
@@ -127,15 +127,17 @@ class Pool(NamedTuple):
         """
         padded = bool(self.borders(lengths))
         # Beside uneven bins, even ones are treated alike: that keeps the number of kernels down.
-        fractional = self.adaptive and any(n % self.count(i, n) for i, n in enumerate(lengths))
-        pairs = [self._window(axis, length, padded, fractional) for axis, length in enumerate(lengths)]
+        fractional = self.adaptive and any(n % self.outputs(i, n) for i, n in enumerate(lengths))
+        pairs = [
+            self._window(axis, length, padded, fractional) for axis, length in enumerate(lengths)
+        ]
         divisor = self.divisor or prod(factor for _, factor in pairs)
         if divisor > LARGEST:
             raise PoolError(f"kernel_size {self.size} has more than 2**60 taps")
         return [window for window, _ in pairs], divisor
 
     def _window(self, axis: int, length: int, padded: bool, fractional: bool) -> tuple[Window, int]:
-        count, counted = self.count(axis, length), (0, 0)
+        count, counted = self.outputs(axis, length), (0, 0)
         if self.adaptive:
             window = Window.adaptive(length, count)
         else:

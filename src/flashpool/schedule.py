@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from copy import copy
-from dataclasses import replace
 from functools import lru_cache, partial
 from math import prod
-from typing import Any
 
 import torch
 
@@ -34,9 +31,7 @@ CACHED_SCHEDULES = 4096
 class Schedule:
     """Trusts its callers: tensors must be of the shape, strides and dtype that it was built for."""
 
-    forward_program: Program
-    backward_program: Program
-    locate_program: Program
+    one_offset = False  # whether each output must have one offset, not one for each pass
 
     def __init__(
         self,
@@ -62,7 +57,9 @@ class Schedule:
         self.saved_bytes = 0
         self.stager: Stager | None = None  # stays None if there is nothing to compute
         self.copies = False
-        self._from_indices: dict[torch.dtype, tuple[Program, Schedule]] = {}
+        self._forward = Program(self.forward_stages, self.backend)
+        self._backward = Program(self.backward_stages, self.backend)
+        self._locate = Program(self.locate_stages, self.backend)
         self._allocate = self.backend.allocate
         self._order = memory_order(len(shape), self.channels_last)
         if prod(self.output_shape):
@@ -71,12 +68,16 @@ class Schedule:
     def _choose_passes(self, saves: bool, algorithm: str | None) -> None:
         pool, shape = self.pool, self.shape
         pooled, divisor = pool.windows(shape[-pool.rank :])
-        self._windows = windows = self._in_memory_order(pooled)
+        windows = self._in_memory_order(pooled)
         borders = pool.borders(shape[-pool.rank :])
         borders = borders and self._in_memory_order(borders)
         # An integer average is truncated once, so its divisors cannot be shared among passes.
         divisible = self.dtype.is_floating_point or pool.reduction != "avg"
-        passes = split(windows, self.backend, saves and bool(pool.extreme), divisible, algorithm)
+        offsets = saves and bool(pool.extreme)
+        if offsets and self.one_offset:
+            passes = [single_pass(windows, self.backend)]
+        else:
+            passes = split(windows, self.backend, offsets, divisible, algorithm)
         parts = pool, passes, divisor, self.dtype, saves, self.backend, borders
         self.stager = stager = (PaddedStager if borders else Stager)(*parts)
         if stager.saved_dtype:
@@ -107,32 +108,6 @@ class Schedule:
         plane = (0,) * (len(self.shape) - rank) + dense_strides(self.shape[-rank:])
         return [self.stager.locate([plane[axis] for axis in self._order])]
 
-    def __getattr__(self, name: str) -> Program:
-        """Compiles a program on its first use. (`cached_property` has a lock that forks inherit.)"""
-        if not name.endswith("_program"):
-            raise AttributeError(name)
-        stages = getattr(self, name.replace("_program", "_stages"))()
-        return vars(self).setdefault(name, Program(stages, self.backend))
-
-    def replace_forward(self, kernel: Callable[[torch.Tensor, torch.Tensor, Any], object]) -> None:
-        """Has `kernel(input, output, offsets)` compute the forward, with offsets like the output."""
-        if self.stager is None:
-            return
-        if self.pool.extreme:
-            self.stager = replace(self.stager, passes=[single_pass(self._windows, self.backend)])
-        dtype = self.stager.saved_dtype
-        self.saved_bytes = prod(self.output_shape) * dtype.itemsize if dtype else 0
-
-        def forward(input: torch.Tensor, saved: Any = None, output: Any = None) -> torch.Tensor:
-            if output is None:
-                output = self._allocate(self.output_shape, self.output_strides, self.dtype)
-            if dtype:
-                saved = saved.view(dtype).as_strided(self.output_shape, self.output_strides)
-            kernel(input.detach(), output, saved)
-            return output
-
-        self.forward = forward  # type: ignore[method-assign]
-
     def new_saved(self) -> torch.Tensor | None:
         return self._allocate((self.saved_bytes,), (1,), torch.uint8) if self.saved_bytes else None
 
@@ -146,12 +121,12 @@ class Schedule:
             output = self._allocate(self.output_shape, self.output_strides, self.dtype)
         if self.copies:
             input = dense(self.backend, input, self.gradient_strides)
-        self.forward_program(input, output, 0 if saved is None else saved.data_ptr())
+        self._forward(input, output, 0 if saved is None else saved.data_ptr())
         return output
 
     def inference(self) -> Callable[[torch.Tensor], torch.Tensor]:
         """`forward` with nothing saved, in as few steps of Python as it can be."""
-        if "forward" in vars(self) or self.copies or not (launch := self.forward_program.only):
+        if self.copies or not (launch := self._forward.only_launch()):
             return self.forward
         allocate = partial(self._allocate, self.output_shape, self.output_strides, self.dtype)
 
@@ -167,7 +142,7 @@ class Schedule:
         if into is None:
             into = self._allocate(self.output_shape, self.output_strides, self.pool.index_dtype)
         if saved is not None:
-            self.locate_program(saved, into, saved.data_ptr())
+            self._locate(saved, into, saved.data_ptr())
         return into
 
     def backward(
@@ -185,29 +160,8 @@ class Schedule:
         if input is not None:
             input = dense(self.backend, input, self.gradient_strides)
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (saved, input)]
-        self.backward_program(gradient, into, *addresses)
+        self._backward(gradient, into, *addresses)
         return into
-
-    def backward_from_indices(
-        self,
-        gradient: torch.Tensor,
-        indices: torch.Tensor,
-        input: torch.Tensor | None = None,
-        into: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        if self.stager is None:
-            return self.backward(gradient, None, input, into)
-        if indices.dtype not in self._from_indices:
-            whole = copy(self)
-            whole.stager = replace(self.stager, passes=[single_pass(self._windows, self.backend)])
-            vars(whole).pop("backward_program", None)
-            in_plane = [axis >= len(self.shape) - self.pool.rank for axis in self._order]
-            relabel = Program([whole.stager.relabel(in_plane, indices.dtype)], self.backend)
-            self._from_indices[indices.dtype] = relabel, whole
-        relabel, whole = self._from_indices[indices.dtype]
-        offsets = self._allocate((relabel.stages[0].elements,), (1,), relabel.stages[0].dtype)
-        relabel(dense(self.backend, indices, self.output_strides), offsets)
-        return whole.backward(gradient, offsets, input, into)
 
 
 def dense(backend: Backend, tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

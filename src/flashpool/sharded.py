@@ -26,7 +26,9 @@ def by_shard(run: Callable[..., Any], lengths: Sequence[int], *tensors: Any) -> 
         each if any(each.is_shard(axis) for axis in range(leading)) else Replicate()
         for each in first.placements
     ]
-    placed = [t if list(t.placements) == placements else t.redistribute(mesh, placements) for t in tensors]
+    placed = [
+        t if list(t.placements) == placements else t.redistribute(mesh, placements) for t in tensors
+    ]
     results = run(*(tensor.to_local() for tensor in placed))
     shape = first.shape[:leading] + tuple(lengths)
 

@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from flashpool.backend import ALIGNMENT, Backend, Request
+from flashpool.kernels.access import widened
 from flashpool.kernels.base import Kernel, Runtime
-from flashpool.kernels.jobs import Extreme, Job, Linear, Route, Runs, Share, Total, widened
+from flashpool.kernels.gradients import Route, Runs, Share
+from flashpool.kernels.jobs import Job
 from flashpool.kernels.locate import Locate
+from flashpool.kernels.reductions import Extreme, Linear, Total
 from flashpool.kernels.relabel import Relabel
 from flashpool.kernels.specialise import free_window
 from flashpool.layout import canonical, dense_strides
@@ -105,14 +108,20 @@ class Stager:
         )
         return Stage(kernel, self.pool.index_dtype, prod(outputs))
 
-    def relabel(self, in_plane: Sequence[bool], index_dtype: torch.dtype) -> Stage:
-        assert self.saved_dtype is not None
+    def relabel(self, in_plane: Sequence[bool], reports_strays: bool) -> Stage:
+        assert self.saved_dtype is not None and self.pool.index_dtype is not None
         ((_, windows, _),) = self.passes
-        width = self.backend.row_width(windows[-1].count, torch.int64)
-        wide = _is_wide(windows, dense_strides([window.length for window in windows]))
-        free = (tuple(map(free_window, each)) for each in (windows, self.borders))
-        described = *free, tuple(in_plane), index_dtype, self.saved_dtype
-        return Stage(Relabel(*described, width, wide=wide), self.saved_dtype, self.saved_starts[-1])
+        kernel = Relabel(
+            tuple(map(free_window, windows)),
+            tuple(map(free_window, self.borders)),
+            tuple(in_plane),
+            self.pool.index_dtype,
+            self.saved_dtype,
+            self.backend.row_width(windows[-1].count, torch.float32),
+            reports_strays,
+            wide=_is_wide(windows, dense_strides([window.length for window in windows])),
+        )
+        return Stage(kernel, self.saved_dtype, self.saved_starts[-1])
 
     def _job(self, number: int, windows: tuple[Window, ...], strides: tuple[int, ...]) -> Job:
         pool, first, last = self.pool, number == 0, number == len(self.passes) - 1
@@ -133,11 +142,11 @@ class Stager:
     def _adjoint(self, job: Job, number: int) -> Job:
         reads = self.dtype if number == len(self.passes) - 1 else widened(self.dtype)
         writes = widened(self.dtype) if number else self.gradient_dtype
-        shared: Any = job.windows, dense_strides(job.target.extents), reads, writes, job.saved
+        shared = job.windows, dense_strides(job.target.extents), reads, writes, job.saved
         if isinstance(job, Extreme):
-            return Route(*shared, job.absolute)  # type: ignore[misc]
+            return Route(*shared, job.absolute)
         assert isinstance(job, Total)
-        return Share(*shared, job.divisor, job.gain, job.exponent)  # type: ignore[misc]
+        return Share(*shared, job.divisor, job.gain, job.exponent)
 
     def stage(self, number: int, algorithm: str, job: Job, alignment: int) -> Stage:
         sparse = isinstance(job, Runs) or algorithm == "sparse"

@@ -12,20 +12,23 @@ from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from flashpool import backend as backends
-from flashpool.arguments import INDEX_DTYPES, Size, integers, strides
+from flashpool.arguments import INDEX_DTYPES, Size, extremes, integers, strides
 from flashpool.arrays import from_array
 from flashpool.backend import DEVICE_TYPES, Backend
 from flashpool.eager import is_bare, is_plain
 from flashpool.entry import Function, cached, is_proxied, publish
 from flashpool.errors import PoolError, in_context
 from flashpool.kernels.base import Runtime
-from flashpool.kernels.unpool import Unpool, Unpooler, blank_index
+from flashpool.kernels.unpool import Shortcut, Unpool, Unpooler, blank_index
 from flashpool.layout import is_channels_last, strides_in_format
 from flashpool.pool import FLOATS, LARGEST
 from flashpool.routing import autocast, check_strided, through_arrays
 from flashpool.schedule import CACHED_SCHEDULES, dense
 from flashpool.sharded import by_shard, is_sharded
 from flashpool.stages import NARROW
+from flashpool.variants import FromIndices
+
+Geometry = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]  # size, stride and padding
 
 _MOVED_AS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -50,8 +53,8 @@ def max_unpool(
     geometry = size, strides(stride, size), integers("padding", padding, rank, least=0)
     lengths = _lengths(input.shape[-rank:], *geometry, output_size)
     if is_sharded(input):
-        return by_shard(partial(_unpool, lengths), lengths, input, indices)
-    return _unpool(lengths, autocast(input, "unpool", rank), indices)
+        return by_shard(partial(_unpool, lengths, geometry), lengths, input, indices)
+    return _unpool(lengths, geometry, autocast(input, "unpool", rank), indices)
 
 
 def unpooling(name: str, rank: int) -> Function[...]:
@@ -109,10 +112,10 @@ def _lengths(
     return lengths
 
 
-def _unpool(lengths: tuple[int, ...], input: Tensor, indices: Tensor) -> Tensor:
+def _unpool(lengths: tuple[int, ...], geometry: Geometry, input: Tensor, indices: Tensor) -> Tensor:
     ours = input.device.type in DEVICE_TYPES and is_plain(input) and is_plain(indices)
     if ours and input.numel() and prod(lengths):
-        return Unpooling.apply(input, indices, lengths)
+        return Unpooling.apply(input, indices, lengths, geometry)
     return _decomposed(lengths, input, indices)
 
 
@@ -133,7 +136,7 @@ def _decomposed(lengths: Sequence[int], input: Tensor, indices: Tensor) -> Tenso
 def _unpooler(
     shape: tuple[int, ...],
     output_shape: tuple[int, ...],
-    rank: int,
+    geometry: Geometry,
     channels_last: bool,
     dtypes: tuple[torch.dtype, torch.dtype],
     backend: Backend,
@@ -141,20 +144,55 @@ def _unpooler(
     inputs, outputs, inner = prod(shape), prod(output_shape), shape[1] if channels_last else 1
     if outputs > LARGEST:
         raise PoolError(f"an output of shape {output_shape} has more than 2**60 elements")
-    slabs = prod(shape[:-rank]) // inner
+    slabs = prod(shape[: -len(geometry[0])]) // inner
     sizes = Runtime(slabs), Runtime(inputs // slabs), Runtime(outputs // slabs)
     channels = Runtime(inner) if inner > 1 else 1
     unpool = Unpool(*sizes, channels, _MOVED_AS[dtypes[0].itemsize], dtypes[1])
-    return backend.unpooler(unpool, max(inputs, outputs) >= NARROW)
+    shortcut = _shortcut(shape, output_shape, geometry, channels_last, dtypes, backend)
+    return backend.unpooler(unpool, max(inputs, outputs) >= NARROW, shortcut)
+
+
+def _shortcut(
+    shape: tuple[int, ...],
+    output_shape: tuple[int, ...],
+    geometry: Geometry,
+    channels_last: bool,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    backend: Backend,
+) -> Shortcut | None:
+    """The backward of the max pool that fits these shapes, if there is one whose windows are apart."""
+    size, stride, padding = geometry
+    if any(taps > step for taps, step in zip(size, stride, strict=True)):
+        return None
+    described = (
+        output_shape,
+        strides_in_format(output_shape, channels_last),
+        dtypes[0],
+        backend.device,
+    )
+    try:
+        pool = extremes(
+            "max", len(size), size, stride, padding, 1, False, True, index_dtype=dtypes[1]
+        )
+        pooling = FromIndices(pool, *described, True, True, reports_strays=True)
+    except PoolError:
+        return None
+    if pooling.output_shape != shape or pooling.channels_last != channels_last:
+        return None
+    return lambda input, indices, output, flag: pooling.backward(
+        input, pooling.offsets(indices, flag), None, output
+    )
 
 
 class Unpooling(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, indices: Tensor, lengths: tuple[int, ...]) -> Tensor:
+    def forward(
+        ctx: Any, input: Tensor, indices: Tensor, lengths: tuple[int, ...], geometry: Geometry
+    ) -> Tensor:
         rank, backend = len(lengths), backends.backend_for(input.device)
         shape, last = tuple(input.shape), is_channels_last(input.shape, input.stride(), rank)
         output_shape = shape[:-rank] + lengths
-        run = _unpooler(shape, output_shape, rank, last, (input.dtype, indices.dtype), backend)
+        run = _unpooler(shape, output_shape, geometry, last, (input.dtype, indices.dtype), backend)
         small, large = strides_in_format(shape, last), strides_in_format(output_shape, last)
         output, indices = (
             backend.allocate(output_shape, large, input.dtype),
@@ -172,7 +210,7 @@ class Unpooling(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         backend, (small, large), (indices, saved) = ctx.backend, ctx.strides, ctx.saved_tensors
         if not is_bare(gradient):
             with torch.enable_grad():
@@ -181,9 +219,9 @@ class Unpooling(torch.autograd.Function):
             (result,) = torch.autograd.grad(
                 output, input, gradient, create_graph=torch.is_grad_enabled()
             )
-            return result, None, None
+            return result, None, None, None
         result = backend.allocate(tuple(indices.shape), small, gradient.dtype)
         ctx.run.backward(
             dense(backend, gradient, large), dense(backend, indices, small), saved, result
         )
-        return result, None, None
+        return result, None, None, None

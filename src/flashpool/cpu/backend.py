@@ -13,8 +13,9 @@ from flashpool.cpu.host import Host
 from flashpool.cpu.slide import Slide
 from flashpool.cpu.unpool import unpooler
 from flashpool.kernels.base import Kernel, Runtime
-from flashpool.kernels.jobs import Extreme, Job
+from flashpool.kernels.jobs import Job
 from flashpool.kernels.reduce import Reduce
+from flashpool.kernels.reductions import Extreme
 from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Spread
 from flashpool.kernels.tile import Tile, edges, fitted, sharing, steps

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import reduce
 
 from flashpool.cpu.machine import LlvmMachine
-from flashpool.kernels.jobs import Access, JobKernel
+from flashpool.kernels.access import Access
+from flashpool.kernels.jobs import JobKernel
 from flashpool.trace import (
     Machine,
     Number,

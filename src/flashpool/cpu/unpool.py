@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from flashpool.backend import Backend
-from flashpool.kernels.unpool import Unpool, Unpooler, UnpoolKernel
+from flashpool.kernels.unpool import Unpool, Unpooler, UnpoolKernel, raise_flag
 from flashpool.trace import Machine, Number, Value, ceil_div, every, minimum
 
 _CHANNELS = 32  # side by side in one thread, which keeps threads off each other's cache lines
@@ -41,7 +41,7 @@ class Deposit(InOrder):
         target = self.large(machine, "target", item[0], self.unpool.dtype)
         for at, place, exists, wrong in self.inputs(machine, item, backwards=False):
             (target + place).store((self.small(machine, "source", item[0]) + at).load(1), exists)
-            machine.pointer("saved", torch.uint8).store(machine.constant(1, torch.uint8), wrong)
+            raise_flag(machine.pointer("saved", torch.uint8), wrong)
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Withdraw(InOrder):
             (self.small(machine, "target", item[0]) + at).store((source + place).load(1, first))
 
 
-def unpooler(backend: Backend, unpool: Unpool, wide: bool) -> Unpooler:
+def unpooler(backend: Backend, unpool: Unpool, wide: bool, shortcut: object) -> Unpooler:
     deposit, withdraw = (backend.prepare(kind(unpool, wide=wide)) for kind in (Deposit, Withdraw))
 
     def zeros(count: int) -> Tensor:

@@ -31,7 +31,7 @@ class GpuBackend(GpuRules):
         self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
     ) -> torch.Tensor:
         if torch._C._cuda_getDevice() == self._index:
-            return _empty_strided_cuda(shape, strides, dtype)  # type: ignore[no-any-return]
+            return _empty_strided_cuda(shape, strides, dtype)
         return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
     def choose(self, request: Request) -> Kernel:

@@ -133,7 +133,7 @@ class TritonMachine(Machine):
 
     def grid(self, extents: Sequence[Number]) -> Iterator[list[Number]]:
         block, depth, group, spacing = self.threads
-        thread = self._thread
+        thread: Number = self._thread
         if group > 1:
             self.member = (thread // spacing) & (group - 1)
             thread = thread // (spacing * group) * spacing + (thread & (spacing - 1))
@@ -197,7 +197,7 @@ class TritonMachine(Machine):
             self.store(high, weave(elements[width // 2 :]), mask)
             return
         addresses = self._addresses(address, width)
-        self._stores.append(f"tl.store({addresses}, {value.ref}, {every(self._live, mask).ref})")
+        self._store(f"tl.store({addresses}, {value.ref}, {every(self._live, mask).ref})")
 
     def gather(self, base: Pointer, offsets: Value, mask: Value) -> Value:
         width = offsets.width
@@ -218,7 +218,7 @@ class TritonMachine(Machine):
                 (self._live & wanted).ref,
             )
             # Adding 0 makes a dense copy, which the interpreter's atomics need.
-            self._stores.append("tl.atomic_max({}, {} + 0, {}, sem='relaxed')".format(*operands))
+            self._store("tl.atomic_max({}, {} + 0, {}, sem='relaxed')".format(*operands))
 
     def touch(self, base: Pointer, count: Number) -> None:
         """The first threads of the grid load a sector each, which brings it into L2."""
@@ -265,6 +265,9 @@ class TritonMachine(Machine):
 
     def write(self, cell: Value, value: Value) -> None:
         self._write(f"{cell.ref} = {self._rows(value)}")
+
+    def _store(self, line: str) -> None:
+        self._write(line) if self._indent > 1 else self._stores.append(line)
 
     def _addresses(self, address: Value, width: int) -> str:
         if width == 1:

@@ -14,8 +14,9 @@ from flashpool.gpu.slide import Slide
 from flashpool.gpu.staged import StagedTile
 from flashpool.gpu.unpool import unpooler
 from flashpool.kernels.base import Kernel, Runtime, Threads
-from flashpool.kernels.jobs import Job, Linear
+from flashpool.kernels.jobs import Job
 from flashpool.kernels.reduce import Reduce
+from flashpool.kernels.reductions import Linear
 from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Spread
 from flashpool.kernels.tile import Tile, edges, fitted, sharing, steps
@@ -61,15 +62,22 @@ class GpuRules(Backend):
         if total <= 16 and width == 1 and last.period > 1:
             return Reduce(with_free_windows(job), width, tuple(loads), total)
         items = prod(job.target.extents) // (1 if last.pooled else width)
-        most = 4 if total <= 16 else 8 if total <= 64 else 32 if total <= 256 else 256
+        most = (
+            4
+            if total <= 8
+            else 8
+            if total <= (32 if last.pooled else 64)
+            else 32
+            if total <= 256
+            else 256
+        )
         apart = last.reach <= 2 * last.stride  # else neighbours share their loads in L1
         least = 1 if total <= 4 or not apart else 16 if last.pooled else 4
         wanted = ceil_power(ceil_div(BUSY_THREADS, items))
-        wanted = 32 if wanted > 4 and not last.pooled else wanted  # fewer kinds of kernel
         group = min(max(wanted, least), most, 256 if last.pooled else 32)
         spacing = 1 if last.pooled or group == 1 else min(8, ceil_power(last.length // width))
         several_axes = sum(window.pooled for window in job.windows) > 1
-        unroll = 2 if total <= 8 or several_axes else 4 if last.pooled else 8
+        unroll = 2 if total <= 16 or several_axes else 4 if last.pooled else 8
         trips = ceil_div(total, unroll * group)
         block = Runtime(isqrt(trips) * unroll * group) if trips > 128 else 0
         threads = Threads(max(128, group * spacing), 1, group, spacing)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from math import prod
 
 from flashpool.gpu.machine import TritonMachine
-from flashpool.kernels.jobs import Access
+from flashpool.kernels.access import Access
 from flashpool.kernels.tile import Tile
 from flashpool.trace import (
     Machine,

@@ -1,19 +1,27 @@
 """Unpooling. Each output learns which input owns it, the last that names it, and then reads that.
 
 An owner is one more than an input's place in its slab, so that a table of zeros has no owners.
+The table costs more than the unpooling, so it is filled only if a shortcut has failed. The host
+never asks whether it has: the kernels look at a flag, and otherwise end at once.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import prod
 
 import torch
 from torch import Tensor
 
 from flashpool.backend import Backend
 from flashpool.gpu.machine import TritonMachine
-from flashpool.kernels.unpool import Unpool, Unpooler, UnpoolKernel
-from flashpool.trace import Machine, Number, Pointer, Value, where
+from flashpool.kernels.base import Kernel, Threads
+from flashpool.kernels.unpool import Shortcut, Unpool, Unpooler, UnpoolKernel, raise_flag
+from flashpool.trace import Machine, Number, Pointer, Value, ceil_div, minimum, unravel, where
+
+# The saved operand starts with two flags, at these elements of the owners' type, and then the table.
+_NEEDED, _WRONG, _TABLE = 0, 1, 4
+_THREADS = 1 << 18  # enough to fill a GPU, and few enough to start and end in microseconds
 
 
 @dataclass(frozen=True)
@@ -24,7 +32,7 @@ class ByInput(UnpoolKernel):
         return [self.unpool.slabs, self.unpool.inputs // self.width]
 
     def owners(self, machine: Machine, slab: Number) -> Pointer:
-        return self.large(machine, "saved", slab, machine.index)
+        return self.large(machine, "saved", slab, machine.index) + _TABLE
 
     def claims(self, machine: Machine, item: list[Number]) -> tuple[Value, ...]:
         """Each input as an owner, and then what `named` gives."""
@@ -35,35 +43,30 @@ class ByInput(UnpoolKernel):
 
 
 @dataclass(frozen=True)
-class Claim(ByInput):
-    """Fills the table of owners, and sets the target if an index is out of range."""
+class ByOutput(ByInput):
+    def extents(self) -> list[Number]:
+        return [self.unpool.slabs, self.unpool.outputs // self.width]
 
+
+@dataclass(frozen=True)
+class Clear(ByOutput):
+    def work(self, machine: Machine, item: list[Number]) -> None:
+        nobody = machine.constant(0, machine.index, self.width)
+        (self.owners(machine, item[0]) + item[1] * self.width).store(nobody)
+
+
+@dataclass(frozen=True)
+class Claim(ByInput):
     def work(self, machine: Machine, item: list[Number]) -> None:
         assert isinstance(machine, TritonMachine)
         owner, place, exists, wrong = self.claims(machine, item)
         machine.scatter_max(self.owners(machine, item[0]), place, owner, exists)
-        one = machine.constant(1, machine.index, self.width)
-        machine.pointer("target", machine.index).scatter(one - 1, one, wrong)
+        raise_flag(machine.pointer("saved", machine.index) + _WRONG, wrong)
 
 
 @dataclass(frozen=True)
-class Reclaim(ByInput):
-    """The backward: an input gets the gradient of the output that it owns."""
-
-    def work(self, machine: Machine, item: list[Number]) -> None:
-        owner, place, exists, _ = self.claims(machine, item)
-        owns = self.owners(machine, item[0]).gather(place, exists).equals(owner)
-        gradient = self.large(machine, "source", item[0], self.unpool.dtype).gather(place, exists)
-        target = self.small(machine, "target", item[0]) + item[1] * self.width
-        target.store(where(owns, gradient, 0))
-
-
-@dataclass(frozen=True)
-class Place(ByInput):
+class Place(ByOutput):
     """Each output takes its owner's value."""
-
-    def extents(self) -> list[Number]:
-        return [self.unpool.slabs, self.unpool.outputs // self.width]
 
     def work(self, machine: Machine, item: list[Number]) -> None:
         slab, first = item[0], item[1] * self.width
@@ -72,27 +75,75 @@ class Place(ByInput):
         (self.large(machine, "target", slab, self.unpool.dtype) + first).store(value)
 
 
-def unpooler(backend: Backend, unpool: Unpool, wide: bool) -> Unpooler:
-    owner_dtype, elements = torch.int64 if wide else torch.int32, unpool.slabs * unpool.outputs
+@dataclass(frozen=True)
+class Reclaim(ByInput):
+    """The backward: an input gets the gradient of the output that it owns."""
+
+    def work(self, machine: Machine, item: list[Number]) -> None:
+        owner, place, exists, _ = self.claims(machine, item)
+        rivals = _table_is_needed(machine)
+        owns = self.owners(machine, item[0]).gather(place, exists & rivals).equals(owner) | ~rivals
+        gradient = self.large(machine, "source", item[0], self.unpool.dtype).gather(place, exists)
+        target = self.small(machine, "target", item[0]) + item[1] * self.width
+        target.store(where(owns, gradient, 0))
+
+
+@dataclass(frozen=True)
+class IfNeeded(Kernel):
+    """Does another kernel's work items if the table is needed. Some may be done twice."""
+
+    kernel: Kernel
+
+    def cost(self) -> int:
+        return self.kernel.cost()
+
+    def extents(self) -> list[Number]:
+        return [minimum(prod(self.kernel.extents()), _THREADS)]
+
+    def work(self, machine: Machine, item: list[Number]) -> None:
+        extents = self.kernel.extents()
+        trips = where(_table_is_needed(machine), ceil_div(prod(extents), _THREADS), 0)
+        for trip, _ in machine.upto(trips, None):
+            number = minimum(trip * _THREADS + item[0], prod(extents) - 1)
+            self.kernel.work(machine, unravel(number, extents))
+
+
+def _table_is_needed(machine: Machine) -> Value:
+    return (machine.pointer("saved", machine.index) + _NEEDED).load(1).differs(0)
+
+
+def unpooler(backend: Backend, unpool: Unpool, wide: bool, shortcut: Shortcut | None) -> Unpooler:
+    dtype, elements = torch.int64 if wide else torch.int32, unpool.slabs * unpool.outputs
     few, many = (
         backend.row_width(unpool.inputs, torch.int64),
-        backend.row_width(unpool.outputs, owner_dtype),
+        backend.row_width(unpool.outputs, dtype),
     )
-    kernels = (
-        Claim(unpool, few, wide=wide),
-        Place(unpool, many, wide=wide),
-        Reclaim(unpool, few, wide=wide),
+    clear, claim, place = (
+        backend.prepare(IfNeeded(kernel, wide=wide))
+        for kernel in (Clear(unpool, many), Claim(unpool, few), Place(unpool, many))
     )
-    claim, place, reclaim = map(backend.prepare, kernels)
+    reclaim = backend.prepare(Reclaim(unpool, few, wide=wide, threads=Threads(depth=2)))
+
+    def fill(table: Tensor, indices: Tensor) -> None:
+        for launch in (clear, claim):
+            launch(0, 0, table.data_ptr(), indices.data_ptr())
 
     def forward(input: Tensor, indices: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
-        owners = backend.allocate((elements + 1,), (1,), owner_dtype).zero_()
-        claim(0, owners[elements].data_ptr(), owners.data_ptr(), indices.data_ptr())
-        place(input.data_ptr(), output.data_ptr(), owners.data_ptr(), 0)
-        return owners[elements], owners
+        table = backend.allocate((_TABLE + elements,), (1,), dtype)
+        flags = table[:_TABLE].zero_()
+        if shortcut:
+            shortcut(input, indices, output, flags.data_ptr())
+        else:
+            flags[_NEEDED].fill_(1)
+        fill(table, indices)
+        place(input.data_ptr(), output.data_ptr(), table.data_ptr(), 0)
+        return flags[_WRONG], flags.clone()
 
-    def backward(gradient: Tensor, indices: Tensor, owners: Tensor | None, result: Tensor) -> None:
-        assert owners is not None
-        reclaim(gradient.data_ptr(), result.data_ptr(), owners.data_ptr(), indices.data_ptr())
+    def backward(gradient: Tensor, indices: Tensor, flags: Tensor | None, result: Tensor) -> None:
+        assert flags is not None
+        table = backend.allocate((_TABLE + elements,), (1,), dtype)
+        table[:_TABLE] = flags
+        fill(table, indices)
+        reclaim(gradient.data_ptr(), result.data_ptr(), table.data_ptr(), indices.data_ptr())
 
     return Unpooler(forward, backward)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from flashpool.kernels.jobs import Access, JobKernel
+from flashpool.kernels.access import Access
+from flashpool.kernels.jobs import JobKernel
 from flashpool.trace import Machine, Number, Variable, ceil_div, dot, every, maximum, minimum, where
 
 

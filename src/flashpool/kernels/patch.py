@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 
-from flashpool.kernels.jobs import Access, Job, View
+from flashpool.kernels.access import Access
+from flashpool.kernels.jobs import Job, View
 from flashpool.trace import (
     Machine,
     Number,

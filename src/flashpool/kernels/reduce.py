@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from flashpool.kernels.jobs import Access, Job, JobKernel
+from flashpool.kernels.access import Access
+from flashpool.kernels.jobs import Job, JobKernel
 from flashpool.trace import (
     Machine,
     Number,

@@ -8,6 +8,7 @@ from math import prod
 import torch
 
 from flashpool.kernels.base import Kernel
+from flashpool.kernels.unpool import blank_index, raise_flag
 from flashpool.layout import dense_strides
 from flashpool.trace import Machine, Number, ceil_div, dot, every, maximum, unravel, where, within
 from flashpool.windows import Window
@@ -23,6 +24,7 @@ class Relabel(Kernel):
     index_dtype: torch.dtype
     saved: torch.dtype
     width: int
+    reports_strays: bool  # whether such an index, unless it is blank, also sets the saved operand
 
     def cost(self) -> int:
         return 4 * prod(window.count for window in self.windows)
@@ -62,6 +64,9 @@ class Relabel(Kernel):
         sizes = [window.size for window in windows]
         label = where(real, dot(taps, dense_strides(sizes)), prod(sizes))
         (machine.pointer("target", self.saved) + flat).store(label, inside)
+        if self.reports_strays:
+            stray = ~real & index.to(torch.int64).differs(blank_index(self.index_dtype))
+            raise_flag(machine.pointer("saved", torch.int32), every(inside, stray))
 
 
 def _tap(window: Window, output: Number, position: Number) -> tuple[Number, Number]:

@@ -6,7 +6,9 @@ from dataclasses import replace
 from math import prod
 
 from flashpool.kernels.base import Runtime
-from flashpool.kernels.jobs import Job, Linear, Runs
+from flashpool.kernels.gradients import Runs
+from flashpool.kernels.jobs import Job
+from flashpool.kernels.reductions import Linear
 from flashpool.windows import Window
 
 

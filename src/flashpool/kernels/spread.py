@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
-from flashpool.kernels.jobs import Access, JobKernel, Route
+from flashpool.kernels.access import Access
+from flashpool.kernels.gradients import Route
+from flashpool.kernels.jobs import JobKernel
 from flashpool.trace import (
     Machine,
     Number,

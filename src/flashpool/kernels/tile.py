@@ -9,8 +9,10 @@ from functools import cache
 from itertools import product
 from typing import NamedTuple
 
-from flashpool.kernels.jobs import Job, JobKernel, Linear, Route
+from flashpool.kernels.gradients import Route
+from flashpool.kernels.jobs import Job, JobKernel
 from flashpool.kernels.patch import Coordinates, Patch
+from flashpool.kernels.reductions import Linear
 from flashpool.trace import Machine, Number, State, ceil_div, dot, every, minimum
 from flashpool.windows import Window
 

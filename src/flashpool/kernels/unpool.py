@@ -7,13 +7,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from flashpool.kernels.base import Kernel
 from flashpool.trace import Machine, Number, Pointer, Value, every, where, within
+
+# `shortcut(input, indices, output, flag)` unpools at the speed of a max pool's backward. That is right
+# if each index lies in its own window; if not, it sets the int32 at the address `flag`.
+Shortcut: TypeAlias = Callable[[Tensor, Tensor, Tensor, int], object]
 
 
 class Unpooler(NamedTuple):
@@ -55,7 +59,7 @@ class UnpoolKernel(Kernel):
     def named(
         self, machine: Machine, slab: Number, first: Number, width: int, channel: Number
     ) -> tuple[Value, Value, Value]:
-        """For the inputs from `first` on: the output that each names, if it exists, if it is wrong."""
+        """For the inputs from `first` on: the output each names; is it there; is it wrong."""
         unpool, dtype = self.unpool, self.unpool.index_dtype
         inside = width == 1 or machine.inside(first, width, unpool.inputs)
         index = (machine.pointer("input", dtype) + (slab * unpool.inputs + first)).load(
@@ -71,3 +75,12 @@ class UnpoolKernel(Kernel):
 def blank_index(dtype: torch.dtype) -> int:
     """The index of a window that has no tap."""
     return -1 if dtype.is_signed else torch.iinfo(dtype).max
+
+
+def raise_flag(flag: Pointer, condition: Value) -> None:
+    """Stores 1 if the condition holds in any lane."""
+    machine = condition.machine
+    while condition.width > 1:
+        low, high = machine.halves(condition)
+        condition = low | high
+    flag.store(machine.constant(1, flag.address.dtype), condition)

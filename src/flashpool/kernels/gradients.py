@@ -1,0 +1,145 @@
+"""The backward jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from flashpool.kernels.access import Access
+from flashpool.kernels.jobs import Job
+from flashpool.kernels.powers import power
+from flashpool.kernels.reductions import Linear
+from flashpool.layout import dense_strides
+from flashpool.trace import (
+    Machine,
+    Number,
+    State,
+    dot,
+    every,
+    maximum,
+    where,
+    within,
+)
+
+
+@dataclass(frozen=True)
+class Share(Linear):
+    """The backward of `Total`: each input adds up the gradients of the windows that hold it."""
+
+    backward = reads_saved = True
+
+    exponent: float = 1
+
+    def load(self, access: Access) -> State:
+        gradient = access.load("source", self.reads)
+        return (gradient if self.saved is None else gradient * access.load("saved", self.saved),)
+
+    def enter(self, fields: State, positions: Sequence[Number], label: Number) -> State:
+        return (self.divide(fields[0], [*self.divisors(positions), self.divisor]) * self.gain,)
+
+    def narrowed(self, fields: State) -> State:
+        return super().narrowed(fields) if self.exponent == 1 else fields
+
+    def store(self, access: Access, fields: State) -> None:
+        (total,) = fields
+        if self.exponent != 1:
+            slope = power(access.load("input", self.writes), self.exponent - 1)
+            total = where(total.equals(0), 0, total * slope)
+        super().store(access, (total,))
+
+
+@dataclass(frozen=True)
+class Route(Job):
+    """The backward of `Extreme`: each input adds up the gradients of the windows that it won."""
+
+    backward = reads_saved = True
+
+    absolute: bool = False
+
+    def load(self, access: Access) -> State:
+        assert self.saved is not None
+        winner = access.load("saved", self.saved)
+        dtype = torch.promote_types(self.saved, torch.int32)
+        return access.load("source", self.reads), winner.to(dtype)
+
+    def enter(self, fields: State, positions: Sequence[Number], label: Number) -> State:
+        gradient, winner = fields
+        return (where(winner.equals(label), gradient, 0),)
+
+    def credit(self, total: State, fields: State, label: Number, held: Number = True) -> State:
+        """`enter` and `combine` at once, which is one predicated addition."""
+        gradient, winner = fields
+        return (where(every(winner.equals(label), held), total[0] + gradient, total[0]),)
+
+    def narrowed(self, fields: State) -> State:
+        return fields if self.absolute else super().narrowed(fields)
+
+    def store(self, access: Access, fields: State) -> None:
+        (total,) = fields
+        if self.absolute:
+            sign = access.load("input", self.writes)
+            total = where(sign > 0, total, where(sign < 0, 0 - total, 0))
+        super().store(access, (total,))
+
+
+@dataclass(frozen=True)
+class Fold(Job):
+    """The backward of padding: `windows` are borders."""
+
+    backward = True
+
+    def load(self, access: Access) -> State:
+        return (access.load("source", self.reads),)
+
+
+@dataclass(frozen=True)
+class Runs(Job):
+    """The backward of `Extreme` along one axis at stride 1, at a cost that is free of the size.
+
+    The winner's position never moves back as the window advances, so the outputs that one input
+    won form a run, no longer than the window. `windows` trail each output, and fold to the sum of
+    the latest run in them; where a run ends, that sum is the winner's gradient. Inputs that won
+    nothing are not written.
+    """
+
+    reads_saved = True
+
+    axis: int = 0
+    before: int = 0  # the padding of the forward window
+    lengths: tuple[int, ...] = ()  # of the forward input
+
+    def load(self, access: Access) -> State:
+        assert self.saved is not None
+        offset = access.load("saved", self.saved).to(access.machine.lane_index)
+        return access.load("source", self.reads), where(access.mask, offset, -(1 << 30))
+
+    def enter(self, fields: State, positions: Sequence[Number], label: Number) -> State:
+        gradient, offset = fields
+        return gradient, (offset + positions[self.axis]).to(offset.dtype)
+
+    def nothing(self, machine: Machine, width: int) -> State:
+        return *super().nothing(machine, width), machine.constant(-1, machine.lane_index, width)
+
+    def combine(self, earlier: State, later: State) -> State:
+        winner = maximum(earlier[1], later[1])
+        one, other = (where(at.equals(winner), total, 0) for total, at in (earlier, later))
+        return one + other, winner
+
+    def leave(self, state: State, positions: Sequence[Number], first_label: Number) -> State:
+        assert self.saved is not None
+        (total, winner), axis, machine = state, self.axis, state[0].machine
+        real = every(*map(within, positions, self.source.extents))
+        following = positions[axis] + 1
+        more = every(real, within(following, self.windows[axis].count))
+        at = dot(positions, self.strides) + self.strides[axis]
+        offset = machine.pointer("saved", self.saved).gather(at, more).to(machine.lane_index)
+        ends = every(real, ~(more & winner.equals(offset + following)))
+        inputs = [*positions[:axis], winner - self.before, *positions[axis + 1 :]]
+        target = machine.pointer("target", self.writes)
+        target.scatter(dot(inputs, dense_strides(self.lengths)), total, ends)
+        return ()
+
+    def store(self, access: Access, fields: State) -> None:
+        """`leave` has scattered the result."""
