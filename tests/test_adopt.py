@@ -127,8 +127,9 @@ class Functional(nn.Module):
         return F.adaptive_avg_pool2d(F.avg_pool2d(F.max_pool2d(x, 3, 1), 3, 1), 2)
 
 
-def test_patched_code_compiles_scripts_and_traces(cpu):
-    model, input = Functional(), torch.randn(2, 2, 8, 8)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_patched_code_compiles_scripts_and_traces(cpu, layout):
+    model, input = Functional(), torch.randn(2, 2, 8, 8).to(memory_format=layout)
     expected = model(input)
     with fp.patch():
         torch.compiler.reset()

@@ -23,7 +23,7 @@ each_call = pytest.mark.parametrize("kind", CALLS)
 
 def pair(kind):
     name, arguments = CALLS[kind]
-    return [lambda x, f=getattr(library, name): f(x, *arguments) for library in (fp, F)]
+    return [lambda x, library=each: getattr(library, name)(x, *arguments) for each in (fp, F)]
 
 
 def sample(target, *shape, dtype=torch.float64):

@@ -42,12 +42,12 @@ def check_dtensor(mesh):
         input = distribute_tensor(whole.detach(), mesh, [placement]).requires_grad_()
         with CommDebugMode() as communication:
             output, indices = fp.max_pool2d(input, 3, 2, 1, return_indices=True)
-            output.backward(output.detach())
+            (actual_gradient,) = torch.autograd.grad(output, input, output.detach())
             unpooled = fp.max_unpool2d(output, indices, 3, 2, 1, (8, 8))
         assert (communication.get_total_counts() == 0) == (placement != Shard(2)), (
-            communication.get_operation_details()
+            communication.get_comm_counts()
         )
-        actual = [each.full_tensor() for each in (output, indices, input.grad, unpooled)]
+        actual = [each.full_tensor() for each in (output, indices, actual_gradient, unpooled)]
         torch.testing.assert_close(
             actual, [*expected, gradient, F.max_unpool2d(*expected, 3, 2, 1, (8, 8))]
         )

@@ -29,7 +29,8 @@ def convert(model: Model) -> Model:
     `forward` of its own is left alone.
     """
     for module in _modules(model):
-        if (ours := _converted_class(type(module))) and "forward" not in vars(module):
+        original: type = type(module)
+        if (ours := _converted_class(original)) and "forward" not in vars(module):
             module.__class__, module.converted = ours, True  # type: ignore[assignment]
     return model
 
@@ -67,8 +68,7 @@ def _converted_class(original: Any) -> type | None:
 
 
 def _new_converted(original: type) -> Any:
-    converted = _converted_class(original)
-    assert converted is not None
+    converted: Any = _converted_class(original)
     return converted.__new__(converted)
 
 

@@ -18,7 +18,7 @@ from flashpool.windows import extent
 P = ParamSpec("P")
 Size: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
-OutputSize: TypeAlias = int | None | Sequence[int | None]
+OutputSize: TypeAlias = int | Sequence[int | None] | None
 
 PADDING_MODES = ("zeros", "replicate", "reflect")
 INDEX_DTYPES = (torch.int64, torch.int32, torch.uint32, torch.int16, torch.int8)
@@ -141,7 +141,7 @@ def extreme_bins(
     *,
     index_dtype: torch.dtype = torch.int64,
 ) -> Pool:
-    """The maximum of each of `adaptive_avg_pool2d`'s bins; with `return_indices`, also its index."""
+    """The maximum of each of `adaptive_avg_pool2d`'s bins, and optionally its flat index."""
     size = bins(reduction, rank, output_size).size
     return Pool(reduction, size, index_dtype=_indices(return_indices, index_dtype))
 

@@ -27,7 +27,8 @@ class Expected(NamedTuple):
         shape = tuple(tensor.shape)
         if shape != self.shape:
             raise PoolError(
-                f"{name} has the wrong {self._difference(shape)}: expected {self.shape}, got {shape}"
+                f"{name} has the wrong {self._difference(shape)}: "
+                f"expected {self.shape}, got {shape}"
             )
         if tensor.dtype not in self.dtypes:
             expected = " or ".join(map(str, self.dtypes))

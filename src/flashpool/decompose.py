@@ -1,5 +1,6 @@
-"""Pooling in aten operators, for what the kernels do not serve: other devices, function
-transforms, tracers and tensor subclasses. It never calls `torch.nn.functional`, which may be patched.
+"""Pooling in aten operators, for other devices, function transforms, tracers and wrapper tensors.
+
+It never calls `torch.nn.functional`, which may be patched.
 """
 
 from __future__ import annotations

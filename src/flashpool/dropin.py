@@ -14,6 +14,7 @@ from torch.jit._builtins import _find_builtin, _register_builtin
 
 from flashpool import functional
 from flashpool.eager import PLAIN
+from flashpool.entry import named
 from flashpool.errors import PoolError
 from flashpool.routing import needs_torch
 from flashpool.sharded import is_sharded
@@ -38,15 +39,18 @@ def _stand_in(name: str) -> Callable[..., Any]:
         except (PoolError, TypeError):  # torch takes it, or words the error that callers expect
             return theirs(input, *args, **kwargs)
         indices = isinstance(result, tuple)
-        if input.is_contiguous() or _torch_keeps_layout(name, input, indices):
+        if (
+            input.is_contiguous()
+            or torch.jit.is_tracing()
+            or _torch_keeps_layout(name, input, indices)
+        ):
             return result
         return tuple(each.contiguous() for each in result) if indices else result.contiguous()
 
-    function.__code__ = function.__code__.replace(co_name=name)
-    function.__module__, function.__qualname__ = "torch.nn.functional", name
-    for each in (ours, function):
+    stand_in = named(function, name, "torch.nn.functional")
+    for each in (ours, stand_in):
         _script_as(each, theirs)
-    return function
+    return stand_in
 
 
 def _is_served(input: Any) -> bool:

@@ -67,7 +67,8 @@ class Pooling(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, *indices: Any) -> tuple[None, Tensor | None]:
-        schedule, (saved, input, *_) = ctx.schedule, (*ctx.saved_tensors, None, None)
+        schedule = ctx.schedule
+        saved, input = (ctx.saved_tensors + (None, None))[:2]  # noqa: RUF005
         if gradient is None:
             return None, None
         if is_bare(gradient):

@@ -54,7 +54,7 @@ def pooling(
             return None
         return runner(cached_schedule(pool_of(*args, **kwargs), *input), trains)
 
-    def function(input: Any, *args: P.args, **kwargs: P.kwargs) -> Any:
+    def function(input: Any, *args: Any, **kwargs: Any) -> Any:
         if is_plain(input) and not (autocasts and _is_any_autocast_enabled()):
             try:
                 aligned = input.data_ptr() % ALIGNMENT == 0
@@ -98,8 +98,13 @@ def publish(function: Any, name: str, parse: Callable[..., Any]) -> Any:
     input = inspect.Parameter("input", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation="Tensor")
     parameters = [input, *list(signature.parameters.values())[2:]]
     function.__signature__ = inspect.Signature(parameters)
+    function.__doc__ = parse.__doc__
+    return named(function, name, "flashpool.functional")
+
+
+def named(function: Any, name: str, module: str) -> Any:
     function.__name__ = function.__qualname__ = name
-    function.__module__, function.__doc__ = "flashpool.functional", parse.__doc__
+    function.__module__ = module
     # Dynamo keeps what it has compiled on the code object, so each function needs its own.
     function.__code__ = function.__code__.replace(co_name=name, co_qualname=name)
     return function

@@ -44,11 +44,11 @@ def canonical(
     for window, stride in zip(reversed(windows), reversed(strides), strict=True):
         if window.length == 1 and not window.pooled:
             continue
-        if axes and stride == axes[-1][1] * axes[-1][0].length:
-            if merged := _merge(window, axes[-1][0]):
-                axes[-1] = merged, axes[-1][1]
-                continue
-        axes.append((window, stride))
+        adjacent = axes and stride == axes[-1][1] * axes[-1][0].length
+        if merged := adjacent and _merge(window, axes[-1][0]):
+            axes[-1] = merged, axes[-1][1]
+        else:
+            axes.append((window, stride))
     merged_windows, merged_strides = zip(*reversed(axes or [(Window.identity(1), 1)]), strict=True)
     return merged_windows, merged_strides
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from functools import wraps
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,11 @@ class _Pooling(nn.Module):
     # One that `convert` made stands in for torch's, and hands it what the kernels do not take.
     converted = False
     extras = {}  # type: dict[str, Any]  # noqa: RUF012  (TorchScript would read an annotation)
+
+    if TYPE_CHECKING:
+        _functions: tuple[Any, Any]  # ours, and the stand-in for torch's
+        _torch_forward: Any
+        _arguments: Any
 
     def __init_subclass__(cls: Any) -> None:
         if cls.__module__ == __name__ and not cls.__name__.startswith("_"):
@@ -99,7 +104,7 @@ class _Average(_Pooling):
     ) -> None:
         super().__init__(kernel_size, stride, padding, ceil_mode, count_include_pad)
         if isinstance(padding, str):
-            self.padding = padding  # which torch's 1-d module would split into letters
+            vars(self)["padding"] = padding  # which torch's 1-d module would split into letters
         self._keep_extras(dilation=(dilation, 1), padding_mode=(padding_mode, None))
         if hasattr(self, "divisor_override"):
             self.divisor_override = divisor_override

@@ -30,7 +30,8 @@ _SCHEMAS = {
     "pool": f"(Tensor input, bool trains, bool channels_last, {_POOL}) -> (Tensor, Tensor, Tensor)",
     "pool_backward": "(Tensor gradient, Tensor saved, Tensor input, SymInt[] shape, "
     f"bool channels_last, {_POOL}) -> Tensor",
-    "winners": f"(Tensor like, Tensor saved, SymInt[] shape, bool channels_last, {_POOL}) -> Tensor",
+    "winners": "(Tensor like, Tensor saved, SymInt[] shape, "
+    f"bool channels_last, {_POOL}) -> Tensor",
 }
 for _name, _schema in _SCHEMAS.items():
     _tags = torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag
@@ -60,7 +61,7 @@ def differentiable_backward(
 
 
 def _as_pool(fields: Sequence[Any]) -> Pool:
-    return Pool(*(tuple(field) if isinstance(field, list) else field for field in fields))
+    return Pool._make(tuple(field) if isinstance(field, list) else field for field in fields)
 
 
 def _is_opaque(pool: Pool) -> bool:
@@ -199,7 +200,7 @@ def _keep_for_double_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor)
 
 
 def _backward_derivative(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    """The backward is linear in its gradient: its own backward pools again, with the same winners."""
+    """The backward is linear: its own backward pools again, with the same winners."""
     pool, rank = ctx.pool, ctx.pool.rank
     if pool.extreme:
         like = gradient.detach().new_empty(pool.output_shape(ctx.shape, gradient.dtype))

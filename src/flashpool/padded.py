@@ -59,6 +59,5 @@ class PaddedStager(Stager):
             else w
             for w, b in zip(step.windows, self.borders, strict=True)
         )
-        return Stager(
-            **vars(self) | {"passes": [Pass("tile", windows, step.reason)], "borders": ()}
-        )
+        passes = [Pass("tile", windows, step.reason)]
+        return Stager(self.pool, passes, self.divisor, self.dtype, self.saves, self.backend)

@@ -244,7 +244,8 @@ class Plan:
         layout = "channels_last" if schedule.channels_last else "contiguous"
         lines = [
             f"{self._name}: {self.input_shape} -> {self.output_shape}",
-            f"{self.dtype}, {layout}, on {self.device}: {self.flops:,} FLOPs, {self.bytes_moved:,} bytes moved",
+            f"{self.dtype}, {layout}, on {self.device}",
+            f"{self.flops:,} FLOPs, {self.bytes_moved:,} bytes moved",
         ]
         if self._kernel:
             lines.append(

@@ -65,7 +65,7 @@ def profile(model: Callable[..., Any], *inputs: Any, **keywords: Any) -> Profile
         [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     ):
         calls = _record(model, inputs, keywords)
-        return Profile(_measure(*each[0], count=len(each)) for each in calls.values())
+        return Profile(_measure(len(each), *each[0]) for each in calls.values())
 
 
 def _record(
@@ -81,9 +81,10 @@ def _record(
         return STAND_INS[name](input, *args, **kwargs)
 
     recorders = {name: partial(recorded, name) for name in STAND_INS}
-    is_module = isinstance(model, torch.nn.Module)
-    adopted = [m for m in model.modules() if isinstance(m, nn._Pooling)] if is_module else []  # type: ignore[attr-defined]
-    adopted = [module for module in adopted if module._functions[1] and not module.extras]
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    adopted = [
+        m for m in modules if isinstance(m, nn._Pooling) and m._functions[1] and not m.extras
+    ]
     try:
         for module in adopted:
             module._functions = (recorders[module._functions[0].__name__],) * 2
@@ -106,12 +107,7 @@ def _spelled(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
 
 
 def _measure(
-    name: str,
-    input: Tensor,
-    trains: bool,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    count: int,
+    count: int, name: str, input: Tensor, trains: bool, args: Any, kwargs: Any
 ) -> PoolingCall:
     functions = {"torch": TORCH[name], "ours": STAND_INS[name]}
     bound = {who: partial(_call, function, args, kwargs) for who, function in functions.items()}

@@ -83,7 +83,7 @@ def autocast(input: Tensor, reduction: str, rank: int, indices: bool = False) ->
 
 
 def _fuses_better(pool: Pool, input: Tensor) -> bool:
-    """Inductor fuses a pool that reads each input once into its neighbours, which beats any pass."""
+    """Inductor fuses a pool that reads each input once into its neighbours, for free."""
     if not torch.compiler.is_compiling() or torch.compiler.is_exporting():
         return False
     if pool.index_dtype or not input.is_floating_point() or input.device.type == "cpu":

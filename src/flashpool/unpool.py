@@ -160,7 +160,7 @@ def _shortcut(
     dtypes: tuple[torch.dtype, torch.dtype],
     backend: Backend,
 ) -> Shortcut | None:
-    """The backward of the max pool that fits these shapes, if there is one whose windows are apart."""
+    """The backward of the max pool that fits these shapes, if its windows are apart."""
     size, stride, padding = geometry
     if any(taps > step for taps, step in zip(size, stride, strict=True)):
         return None

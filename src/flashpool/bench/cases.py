@@ -107,6 +107,7 @@ def load(text: str | None = None) -> Iterator[Case]:
     ):
         args = {name: tuple(x) if isinstance(x, list) else x for name, x in entry["args"].items()}
         known = {name: entry[name] for name in Case.__dataclass_fields__ if name in entry}
-        case = Case(**known | {"shape": tuple(entry["shape"]), "args": args})
+        known.update(shape=tuple(entry["shape"]), args=args)
+        case = Case(**known)
         for layout in ("contiguous", "channels_last") if case.layout == "either" else [case.layout]:
             yield replace(case, layout=layout)

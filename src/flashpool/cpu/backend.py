@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import isqrt, prod
 
 import torch
@@ -56,24 +56,33 @@ class CpuBackend(Backend):
         return next((n for n in (full // 4, full // 2) if n >= max(length, 4)), full * registers)
 
     def tile(self, job: Job, alignment: int) -> Kernel:
-        last, shared = job.windows[-1], sharing(job)
-        periods, across = [1] * len(job.windows), ceil_div(last.count, last.period)
-        if last.pooled:
-            lanes = self.row_width(across, job.dtype)
-            sizes = (8,) if not shared or job.windows[shared[-1]].stride == 1 else (4,)
-            if len(shared) > 1 and sizes == (4,):
-                sizes = (2,) if job.backward else (2, 2)
-            if not shared and len(periods) > 1 and across <= lanes and job.windows[-2].stride <= 2:
-                shared, sizes = [len(periods) - 2], (4,)  # short rows: spare the loop's overhead
-        else:
-            taps = prod(window.size for window in job.windows)
-            lanes = self.row_width(across, job.dtype, 4 if not shared else 2 if taps <= 25 else 1)
-            dense = bool(shared) and job.windows[shared[-1]].stride == 1
-            sizes = (2,) if not dense else (4, 2) if isinstance(job, Extreme) else (4,)
-        for axis, size in zip(reversed(shared), sizes, strict=False):
+        last, periods = job.windows[-1], [1] * len(job.windows)
+        sizes, lanes = self._row_patch(job) if last.pooled else self._channel_patch(job)
+        for axis, size in sizes:
             periods[axis] = fitted(job, axis, size)
         patch = tuple(periods), lanes, *steps(job, last), edges(job, periods, lanes, True)
         return Tile(with_fixed_windows(job), *patch, ahead=_next_band(job, periods))
+
+    def _row_patch(self, job: Job) -> tuple[Iterable[tuple[int, int]], int]:
+        """Periods for some axes, and the lanes."""
+        shared, across = sharing(job)[::-1], ceil_div(job.windows[-1].count, job.windows[-1].period)
+        lanes = self.row_width(across, job.dtype)
+        if not shared:
+            short = len(job.windows) > 1 and across <= lanes and job.windows[-2].stride <= 2
+            return [(-2, 4)] * short, lanes  # several short rows share the loop's overhead
+        if job.windows[shared[0]].stride == 1:
+            return [(shared[0], 8)], lanes
+        sizes = [4] if len(shared) == 1 else [2] if job.backward else [2, 2]
+        return zip(shared, sizes, strict=False), lanes
+
+    def _channel_patch(self, job: Job) -> tuple[Iterable[tuple[int, int]], int]:
+        shared, taps = sharing(job)[::-1], prod(window.size for window in job.windows)
+        registers = 4 if not shared else 2 if taps <= 25 else 1
+        dense = bool(shared) and job.windows[shared[0]].stride == 1
+        sizes = [2] if not dense else [4, 2] if isinstance(job, Extreme) else [4]
+        return zip(shared, sizes, strict=False), self.row_width(
+            job.windows[-1].count, job.dtype, registers
+        )
 
     def reduce(self, job: Job, alignment: int) -> Kernel:
         *outer, last = job.windows

@@ -124,7 +124,8 @@ class Instructions:
             pairs = zip(parts[::2], parts[1::2], strict=True)
             parts = [self.shuffle(a, b, range(2 * a.type.count)) for a, b in pairs]
         lanes, period = phases[0].width, len(phases)
-        return self.shuffle(*parts, [i % period * lanes + i // period for i in range(width)])
+        picks = [i % period * lanes + i // period for i in range(width)]
+        return self.shuffle(parts[0], parts[1], picks)
 
     def _as_vector(self, value: Value) -> ir.Value:
         if value.width > 1:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from math import prod
 
 import torch
-from torch._C._dynamo.guards import _empty_strided_cpu
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from flashpool.backend import Launch
 from flashpool.cpu.compiler import compile_kernel

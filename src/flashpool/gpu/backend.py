@@ -7,7 +7,7 @@ from math import prod
 
 import torch
 import triton
-from torch._C._dynamo.guards import _empty_strided_cuda
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from flashpool.backend import Launch, Request
 from flashpool.gpu.compiler import compile_kernel
@@ -59,7 +59,7 @@ class GpuBackend(GpuRules):
             torch._C._cuda_getDevice,
             torch._C._cuda_getCurrentRawStream,
         )
-        # What `CompiledKernel.run` takes after the stream; the three blanks are for profiling hooks.
+        # What `CompiledKernel.run` takes after the stream. The blanks are profiling hooks.
         handles = compiled.function, compiled.packed_metadata, None, None, None
 
         def launch(source: int, target: int, saved: int, input: int) -> None:

@@ -104,7 +104,7 @@ class GpuRules(Backend):
         along_rows = job.windows[-1].pooled
         span = min(_vector(job.reads), _vector(job.writes)) if along_rows else 8
         span = max(span, ceil_power(ceil_div(window.size, 256 if along_rows else 32)))
-        span = min(span, 32 if window.size > 2048 else 16, ceil_power(window.size + 1) // 2)
+        span = min(span, 32 if window.size > 2048 else 16, floor_power(window.size))
         group = ceil_power(window.size // span)
         if along_rows:
             lanes, runs, spacing = 1, (gcd(loads, span), gcd(stores, span)), 1
@@ -133,7 +133,7 @@ def staged_of(job: Job, alignment: int, periods: Sequence[int]) -> StagedTile | 
         return None
     if across > 120:
         return None
-    width = min(_vector(job.writes), ceil_power(job.target.extents[-1] + 2) // 2)
+    width = min(_vector(job.writes), floor_power(job.target.extents[-1] + 1))
     block = 128 if across <= 20 else 256
     return StagedTile(**vars(replace(tile, threads=Threads(block, group=block))), width=width)
 
@@ -161,11 +161,11 @@ def _row_patch(job: Job, loads: int, stores: int) -> tuple[list[int], int]:
     periods[-1] = stores // gcd(stores, target_step)
     if not job.backward and last.stride > 1:
         periods[-1] = min(periods[-1], loads // gcd(loads, source_step), max(32 // last.stride, 1))
-        periods[-1] = ceil_power(periods[-1] + 1) // 2 if periods[-1] > 1 else 1
-    if periods[-1] == 1 and last.period == 1 and last.stride <= 3:
-        # Two results side by side share their loads, which pays if they can share a store too.
-        if stores > 1 or last.stride == 1 or not (job.backward or shared):
-            periods[-1] = 2
+        periods[-1] = floor_power(periods[-1])
+    # Two results side by side share their loads, which pays if they can share a store too.
+    pairs = stores > 1 or last.stride == 1 or not (job.backward or shared)
+    if pairs and periods[-1] == last.period == 1 and last.stride <= 3:
+        periods[-1] = 2
     taps, narrow = prod(w.size for w in job.windows), periods[-1] * source_step < 4 or loads < 4
     for axis in shared[-2:]:
         if job.windows[axis].stride == 1:
@@ -214,6 +214,10 @@ def _reduce_loads(job: Job, alignment: int) -> tuple[int, bool]:
     span = dot([window.length - 1 for window in job.windows], job.strides) + 1
     widest = gcd(_vector(job.reads), alignment // job.reads.itemsize, span)
     return max(width, widest), width < widest
+
+
+def floor_power(number: int) -> int:
+    return 1 << number.bit_length() - 1
 
 
 def _vector(dtype: torch.dtype) -> int:

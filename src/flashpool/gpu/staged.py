@@ -70,7 +70,7 @@ class StagedTile(Tile):
                 Access(machine, [at], width, every(slot < count, whole)), tuple(map(weave, parts))
             )
             for i in range(width * (turn == 0)):
-                mine = every(slot < count, ~whole, within(at + i - start, end - start))  # type: ignore[operator]
+                mine = every(slot < count, ~whole, within(at + i - start, end - start))
                 self.job.store(Access(machine, [at, i], 1, mine), tuple(part[i] for part in parts))
 
     def _turns(self) -> int:
@@ -78,7 +78,7 @@ class StagedTile(Tile):
         return int(ceil_div(prod(self.patch), self.width))
 
     def _bands(self) -> Number:
-        """As many as there are threads to compute them, and to store them with two vectors spare."""
+        """As many as the threads can compute, and can store with two vectors to spare."""
         block = self.threads.block
         threads = min(block, (block * self._turns() - 2) * self.width // prod(self.patch))
         return threads // super().extents()[-1]

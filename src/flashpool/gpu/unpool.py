@@ -19,7 +19,7 @@ from flashpool.kernels.base import Kernel, Threads
 from flashpool.kernels.unpool import Shortcut, Unpool, Unpooler, UnpoolKernel, raise_flag
 from flashpool.trace import Machine, Number, Pointer, Value, ceil_div, minimum, unravel, where
 
-# The saved operand starts with two flags, at these elements of the owners' type, and then the table.
+# The saved operand holds two flags and then the table, at these elements of the owners' type.
 _NEEDED, _WRONG, _TABLE = 0, 1, 4
 _THREADS = 1 << 18  # enough to fill a GPU, and few enough to start and end in microseconds
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from flashpool.kernels.base import Kernel
 from flashpool.trace import Machine, Number, Pointer, Value, every, where, within
 
-# `shortcut(input, indices, output, flag)` unpools at the speed of a max pool's backward. That is right
-# if each index lies in its own window; if not, it sets the int32 at the address `flag`.
+# `shortcut(input, indices, output, flag)` unpools as a max pool's backward. That is right if each
+# index lies in its own window; if not, it sets the int32 at the address `flag`.
 Shortcut: TypeAlias = Callable[[Tensor, Tensor, Tensor, int], object]
 
 
