@@ -117,7 +117,11 @@ def _processor() -> str:
 def _show(title: str, rows: report.Rows) -> None:
     table = Table(title=title, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
     for number, header in enumerate(rows[0]):
-        table.add_column(header, justify="right" if number else "left", no_wrap=not number)
+        widest = max(len(word) for row in rows for word in row[number].split() or [""])
+        if number:
+            table.add_column(header, justify="right", min_width=widest)
+        else:
+            table.add_column(header, overflow="fold", min_width=min(widest, 13))
     for row in rows[1:]:
         table.add_row(*row)
     Console().print(table)

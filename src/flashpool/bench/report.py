@@ -51,7 +51,7 @@ def by_family(records: Sequence[Record]) -> Rows:
 
 def by_case(records: Sequence[Record], losses: float | None = None) -> Rows:
     """With `losses`, only where flashpool takes longer than that many times the best peer."""
-    rows = [["case", "layout", "pass", "flashpool, µs", "floor, µs", "best peer", "its µs"]]
+    rows = [["case", "layout", "pass", "flashpool µs", "floor µs", "best peer", "peer µs"]]
     for record in records:
         for name in filter(record.__contains__, PASSES):
             times, best = record[name], best_peer(record[name])

@@ -23,6 +23,7 @@ from flashpool.kernels.tile import Tile, edges, fitted, sharing, steps
 from flashpool.trace import ceil_div, ceil_power, dot
 
 BUSY_THREADS = 1 << 17  # with several loads each in flight, enough to saturate a large GPU
+SHARED_BYTES = 1 << 16  # that a program can count on
 
 
 class GpuRules(Backend):
@@ -52,6 +53,8 @@ class GpuRules(Backend):
         tile = tile_of(job, alignment, periods, lanes, Threads(depth=depth))
         if along_rows and _stores_poorly(job, widths[1]):
             tile = staged_of(job, alignment, _staged_patch(job)) or tile
+            if job.backward and type(tile) is Tile and tile.patch[-1] > 3 * tile.store_run:
+                return self.spread(job, alignment)
         return replace(tile, preloads=_preloads(job))
 
     def reduce(self, job: Job, alignment: int) -> Kernel:
@@ -74,7 +77,7 @@ class GpuRules(Backend):
         apart = last.reach <= 2 * last.stride  # else neighbours share their loads in L1
         least = 1 if total <= 4 or not apart else 16 if last.pooled else 4
         wanted = ceil_power(ceil_div(BUSY_THREADS, items))
-        group = min(max(wanted, least), most, 256 if last.pooled else 32)
+        group = min(max(wanted, least), most, 256 if last.pooled else 32 if total > 1024 else 16)
         spacing = 1 if last.pooled or group == 1 else min(8, ceil_power(last.length // width))
         several_axes = sum(window.pooled for window in job.windows) > 1
         unroll = 2 if total <= 16 or several_axes else 4 if last.pooled else 8
@@ -129,12 +132,13 @@ def staged_of(job: Job, alignment: int, periods: Sequence[int]) -> StagedTile | 
     """None if the patch or the rows do not suit staging."""
     tile = tile_of(job, alignment, periods, 1, Threads())
     across = tile.extents()[-1]
+    block = 128 if across <= 20 else 256
+    table = block * prod(map(ceil_power, tile.patch)) * job.writes.itemsize
     if len(periods) < 2 or prod(tile.patch[:-2]) > 1 or prod(tile.patch) > 64:
         return None
-    if across > 120:
+    if across > block - 16 or table > SHARED_BYTES:
         return None
     width = min(_vector(job.writes), floor_power(job.target.extents[-1] + 1))
-    block = 128 if across <= 20 else 256
     return StagedTile(**vars(replace(tile, threads=Threads(block, group=block))), width=width)
 
 
