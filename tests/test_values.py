@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import flashpool
 from flashpool import stages
+from flashpool.cpu.backend import CpuBackend
 from flashpool.decompose import decomposed
 from flashpool.entry import PARSERS
 from flashpool.passes import ALGORITHMS
@@ -49,6 +50,23 @@ def test_random_calls_match_the_reference(any_target, shard):
 
 def test_long_windows_match_the_reference(any_target):
     for_calls(any_target, 0, sliding_call, checked(any_target))
+
+
+def test_passes_in_slabs_match_the_reference(cpu, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "scratch_bytes", 10000)
+    launches = []
+
+    def draw(rng):
+        kind = rng.choice(["max", "avg"])
+        options = {"kernel_size": (rng.choice([5, 13]), 17), "stride": 1, "padding": 2}
+        options |= {"return_indices": True} if kind == "max" else {}
+        shape = rng.choice([(7,), (1, 5), (5, 1), (3, 3)]) + (24, 50)  # noqa: RUF005
+        return Call(
+            f"{kind}_pool2d", shape, options, layout=rng.choice(LAYOUTS), seed=rng.getrandbits(30)
+        )
+
+    for_calls(cpu, 0, draw, lambda call: (check(call, cpu), launches.append(len(cpu.launched))))
+    assert max(launches) > 10
 
 
 def test_kernels_for_64_bit_positions_match_the_reference(target, monkeypatch):

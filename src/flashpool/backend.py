@@ -35,6 +35,7 @@ class Request(NamedTuple):
 class Backend(ABC):
     device: torch.device
     needs_dense_rows: bool  # whether a source's fastest axis must have stride 1
+    scratch_bytes: int | None = None  # if set, passes work through a large batch in slabs
     tile_taps: int  # the most that a tile's window may have
 
     @abstractmethod
@@ -73,8 +74,7 @@ class Backend(ABC):
 
     def fold(self, job: Job, alignment: int) -> Kernel:
         width = self.row_width(job.windows[-1].length, job.reads)
-        gathers = not self.needs_dense_rows
-        return FoldBorders(with_fixed_windows(job), width, gathers)
+        return FoldBorders(with_fixed_windows(job), width)
 
     def sparse(self, job: Job, alignment: int) -> Kernel:
         covers = tuple(Runtime(window.most_covers()) for window in job.windows)

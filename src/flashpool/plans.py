@@ -271,7 +271,10 @@ class Plan:
         )
         if (trains, fits) not in self._schedules:
             kind: Any = partial(Custom, kernel=self._kernel) if self._kernel else Schedule
-            schedule = kind(self._pool, *self._input, trains, self._algorithm)
+            described = list(self._input)
+            if not fits:
+                described[1], described[4] = self._schedule(trains).gradient_strides, True
+            schedule = kind(self._pool, *described, trains, self._algorithm)
             schedule.copies |= not fits
             self._schedules[trains, fits] = schedule
         return self._schedules[trains, fits]

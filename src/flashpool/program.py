@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,11 +11,31 @@ from flashpool.backend import Backend, Launch
 from flashpool.stages import Stage
 
 
+class Slabs(NamedTuple):
+    """The stages take `size` of `total` planes at a time, so their scratch stays in the cache."""
+
+    total: int = 1
+    size: int = 1
+
+    def starts(self) -> list[int]:
+        """The last slab steps back to end with the planes."""
+        return [min(at, self.total - self.size) for at in range(0, self.total, self.size)]
+
+
 class Program:
     """Nothing is chosen or compiled until it is needed."""
 
-    def __init__(self, stages: Callable[[], list[Stage]], backend: Backend) -> None:
-        self._stages, self._backend = stages, backend
+    def __init__(
+        self,
+        stages: Callable[[], list[Stage]],
+        backend: Backend,
+        slabs: Slabs,
+        source_step: int,
+        saved_step: int,
+    ) -> None:
+        """The steps are in bytes: from one plane of the source to the next, and by slab."""
+        self._stages, self._backend, self._slabs = stages, backend, slabs
+        self._source_step, self._saved_step = source_step, saved_step
         self._steps: list[tuple[Stage, Launch]] | None = None
         self._only: Launch | None = None
 
@@ -28,20 +49,25 @@ class Program:
         if self._only:
             self._only(source.data_ptr(), target.data_ptr(), saved, input)
             return
-        steps = self._compile()
-        for number, (stage, launch) in enumerate(steps, 1):
-            last = number == len(steps)
-            result = (
-                target if last else self._backend.allocate((stage.elements,), (1,), stage.dtype)
+        steps, plane = self._compile(), target.numel() // self._slabs.total
+        scratch = [self._backend.allocate((s.elements,), (1,), s.dtype) for s, _ in steps[:-1]]
+        for number, first in enumerate(self._slabs.starts() if steps else ()):
+            address, own = (
+                source.data_ptr() + first * self._source_step,
+                saved + number * self._saved_step,
             )
-            if stage.sparse:
-                result.zero_()
-            launch(source.data_ptr(), result.data_ptr(), saved + stage.saved_at, input)
-            source = result
+            part = target.as_strided(
+                (self._slabs.size * plane,), (1,), target.storage_offset() + first * plane
+            )
+            for (stage, launch), result in zip(steps, [*scratch, part], strict=True):
+                if stage.sparse:
+                    result.detach().zero_()
+                launch(address, result.data_ptr(), own + stage.saved_at, input)
+                address = result.data_ptr()
 
     def _compile(self) -> list[tuple[Stage, Launch]]:
         if self._steps is None:
             self._steps = [(stage, self._backend.prepare(stage.kernel)) for stage in self._stages()]
-            if len(self._steps) == 1 and not self._steps[0][0].sparse:
+            if len(self._steps) == self._slabs.total == 1 and not self._steps[0][0].sparse:
                 self._only = self._steps[0][1]
         return self._steps

@@ -19,10 +19,11 @@ from flashpool.layout import (
     strides_in_format,
 )
 from flashpool.padded import PaddedStager
-from flashpool.passes import single_pass, split
+from flashpool.passes import Pass, single_pass, split
 from flashpool.pool import LARGEST, Pool
-from flashpool.program import Program
+from flashpool.program import Program, Slabs
 from flashpool.stages import Stage, Stager
+from flashpool.trace import ceil_div
 from flashpool.windows import Window
 
 CACHED_SCHEDULES = 4096
@@ -57,13 +58,18 @@ class Schedule:
         self.saved_bytes = 0
         self.stager: Stager | None = None  # stays None if there is nothing to compute
         self.copies = False
-        self._forward = Program(self.forward_stages, self.backend)
-        self._backward = Program(self.backward_stages, self.backend)
-        self._locate = Program(self.locate_stages, self.backend)
+        self._slabs, self._plane_stride, self._slab_saved = Slabs(), 0, 0
         self._allocate = self.backend.allocate
         self._order = memory_order(len(shape), self.channels_last)
         if prod(self.output_shape):
             self._choose_passes(trains or pool.index_dtype is not None, algorithm)
+        plane = prod(self.output_shape) // self._slabs.total
+        self._forward = self._program(self.forward_stages, self._plane_stride * dtype.itemsize)
+        self._backward = self._program(self.backward_stages, plane * dtype.itemsize)
+        self._locate = self._program(self.locate_stages, 0)
+
+    def _program(self, stages: Callable[[], list[Stage]], source_step: int) -> Program:
+        return Program(stages, self.backend, self._slabs, source_step, self._slab_saved)
 
     def _choose_passes(self, saves: bool, algorithm: str | None) -> None:
         pool, shape = self.pool, self.shape
@@ -78,14 +84,30 @@ class Schedule:
             passes = [single_pass(windows, self.backend)]
         else:
             passes = split(windows, self.backend, offsets, divisible, algorithm)
+        _, strides = canonical(borders or passes[0].windows, [self.strides[i] for i in self._order])
+        self.copies = self.backend.needs_dense_rows and strides[-1] != 1
+        if len(passes) > 1 and not borders and pool.reduction != "lp":
+            passes = self._in_slabs(passes)
         parts = pool, passes, divisor, self.dtype, saves, self.backend, borders
         self.stager = stager = (PaddedStager if borders else Stager)(*parts)
         if stager.saved_dtype:
-            self.saved_bytes = stager.saved_starts[-1] * stager.saved_dtype.itemsize
-        _, strides = canonical(
-            borders or passes[0].windows, [self.strides[axis] for axis in self._order]
-        )
-        self.copies = self.backend.needs_dense_rows and strides[-1] != 1
+            self._slab_saved = stager.saved_starts[-1] * stager.saved_dtype.itemsize
+            self.saved_bytes = self._slab_saved * len(self._slabs.starts())
+
+    def _in_slabs(self, passes: list[Pass]) -> list[Pass]:
+        """The passes over as many planes (or channels-last samples) as the scratch should hold."""
+        leading = 1 if self.channels_last else len(self.shape) - self.pool.rank
+        total, scratch = prod(self.shape[:leading]), prod(w.count for w in passes[0].windows) * 4
+        if not self.backend.scratch_bytes or scratch <= self.backend.scratch_bytes or total == 1:
+            return passes
+        slabs = ceil_div(total, max(self.backend.scratch_bytes * total // scratch, 1))
+        self._slabs = Slabs(total, ceil_div(total, slabs))
+        planes, _ = canonical(passes[0].windows[:leading], self.strides[:leading])
+        self.copies |= len(planes) > 1
+        strides = self.gradient_strides if self.copies else self.strides
+        (self._plane_stride,) = canonical(passes[0].windows[:leading], strides[:leading])[1]
+        front = [*[Window.identity(1)] * (leading - 1), Window.identity(self._slabs.size)]
+        return [step._replace(windows=(*front, *step.windows[leading:])) for step in passes]
 
     def _in_memory_order(self, pooled: list[Window]) -> list[Window]:
         by_axis = [*map(Window.identity, self.shape[: -self.pool.rank]), *pooled]
@@ -96,7 +118,10 @@ class Schedule:
             return []
         strides = self.gradient_strides if self.copies else self.strides
         alignment = ALIGNMENT if self.aligned or self.copies else self.dtype.itemsize
-        return self.stager.forward([strides[axis] for axis in self._order], alignment)
+        in_order = [strides[axis] for axis in self._order]
+        if self._slabs.total > 1:
+            in_order[0 if self.channels_last else -self.pool.rank - 1] = self._plane_stride
+        return self.stager.forward(in_order, alignment)
 
     def backward_stages(self) -> list[Stage]:
         return self.stager.backward() if self.stager else []

@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from flashpool.program import Program
 from flashpool.schedule import Schedule, dense
 from flashpool.stages import Stage
 
@@ -23,7 +22,7 @@ class FromIndices(Schedule):
     def __init__(self, *described: Any, reports_strays: bool = False) -> None:
         super().__init__(*described)
         self._reports_strays = reports_strays
-        self._relabel = Program(self.relabel_stages, self.backend)
+        self._relabel = self._program(self.relabel_stages, 0)
 
     def relabel_stages(self) -> list[Stage]:
         in_plane = [axis >= len(self.shape) - self.pool.rank for axis in self._order]

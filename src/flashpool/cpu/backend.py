@@ -30,6 +30,7 @@ class CpuBackend(Backend):
     needs_dense_rows = True
     unpooler = unpooler
     tile_taps = 49
+    scratch_bytes = 4 << 20
     allocate = staticmethod(launch.allocate)
 
     def __init__(self, host: Host | None = None) -> None:

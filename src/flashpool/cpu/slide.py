@@ -103,6 +103,9 @@ class Slide(JobKernel):
                 while covered + taps <= size:
                     parts.append(level[at + covered])
                     covered += taps
+                if job.idempotent and covered < size:
+                    parts.append(level[at + (size - taps)])
+                    break
             state = job.relabel(reduce(job.combine, parts), 0 - machine.ramp(0, lanes))
             self._leave(machine, item, at, state)
 

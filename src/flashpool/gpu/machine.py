@@ -80,6 +80,8 @@ def _padded(items: Sequence[Any]) -> list[Any]:
 
 
 class TritonMachine(Machine):
+    needs_alignment = True
+
     def __init__(self, threads: Threads, wide: bool) -> None:
         super().__init__(wide)
         self.index, self.threads = self.lane_index, threads

@@ -13,7 +13,6 @@ from flashpool.trace import Machine, Number, Variable, ceil_div, dot, every, max
 @dataclass(frozen=True)
 class FoldBorders(JobKernel):
     width: int
-    gathers: bool  # whether a row must be read element by element, as it is not aligned
 
     def extents(self) -> list[Number]:
         *outer, last = self.job.target.extents
@@ -40,13 +39,8 @@ class FoldBorders(JobKernel):
                 return
             steps = [dot([*at, last.before], job.strides)]
             row = Access(machine, steps, 1, True).pointer("source", job.reads)
-            if self.gathers and last.pooled:
-                add(row.gather(columns, every(wanted, inside)), True)
-            else:
-                access = Access(
-                    machine, [*steps, item[-1]], width, every(wanted, inside), self.ahead[0]
-                )
-                add(access.load("source", job.reads), True)
+            load = (row + item[-1]).load_unaligned if last.pooled else (row + item[-1]).load
+            add(load(width, every(wanted, inside)), True)
             for copy, there in self._copies(machine, len(at), item[-1], width):
                 add((row + copy).load(1, every(wanted, there)), last.source(copy).equals(columns))
 

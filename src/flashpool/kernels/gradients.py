@@ -133,8 +133,14 @@ class Runs(Job):
         real = every(*map(within, positions, self.source.extents))
         following = positions[axis] + 1
         more = every(real, within(following, self.windows[axis].count))
-        at = dot(positions, self.strides) + self.strides[axis]
-        offset = machine.pointer("saved", self.saved).gather(at, more).to(machine.lane_index)
+        first = [
+            *positions[:-1],
+            positions[-1].phase(0, total.width) if total.width > 1 else positions[-1],
+        ]
+        saved = machine.pointer("saved", self.saved) + (
+            dot(first, self.strides) + self.strides[axis]
+        )
+        offset = saved.load_unaligned(total.width, more).to(machine.lane_index)
         ends = every(real, ~(more & winner.equals(offset + following)))
         inputs = [*positions[:axis], winner - self.before, *positions[axis + 1 :]]
         target = machine.pointer("target", self.writes)

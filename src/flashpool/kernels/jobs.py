@@ -38,6 +38,7 @@ class Job(ABC):
     """One pass over memory. A backward job's source is shaped like the windows' outputs."""
 
     backward: ClassVar[bool] = False
+    idempotent: ClassVar[bool] = False  # whether a tap may be combined twice
     reads_saved: ClassVar[bool] = False
 
     windows: tuple[Window, ...]

@@ -37,6 +37,8 @@ def neutral_of(dtype: torch.dtype, greatest: bool) -> float:
 class Extreme(Job):
     """Max or min. With `saved`, also the label of the first winner, or of the last NaN."""
 
+    idempotent = True
+
     greatest: bool = True
     absolute: bool = False
 

@@ -20,6 +20,7 @@ class Machine(ABC):
     COMPARISONS = frozenset({"lt", "le", "eq", "ne", "within", "outlasts"})
 
     index: torch.dtype  # of addresses and scalar positions
+    needs_alignment = False  # of a vector's address, to its width
     member: Number = 0  # a thread's place in the group that shares its work item
 
     def __init__(self, wide: bool) -> None:

@@ -185,6 +185,15 @@ class Pointer:
         """A mask of more than one element must select a prefix."""
         self.address.machine.store(self.address, value.to(self.address.dtype), mask)
 
+    def load_unaligned(self, width: int, mask: Number) -> Value:
+        """A mask may select any elements, and the address need not be a multiple of the width."""
+        machine = self.address.machine
+        return (
+            self.gather(machine.ramp(0, width), mask)
+            if machine.needs_alignment
+            else self.load(width, mask)
+        )
+
     def gather(self, offsets: Number, mask: Number = True) -> Value:
         machine = self.address.machine
         offsets = machine.lift(offsets, machine.index)
