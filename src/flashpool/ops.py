@@ -87,8 +87,8 @@ def _new_saved(pool: Pool, input: Tensor, output_shape: Sequence[int], last: boo
             input, output_shape, last, dtype if pool.reduction not in ("sum", "avg") else None
         )
     # The most that any split into passes saves, in arithmetic that symbolic sizes can do: an offset
-    # for each result of each axis, and for each part of a window that is cut up. Half as much again is for
-    # slabs that overlap.
+    # for each result of each axis, and for each part of a window that is cut up. Half as much
+    # again is for slabs that overlap.
     shape, offsets = list(input.shape), input.numel() // 64 + 128
     for axis in range(-1, -pool.rank - 1, -1):
         shape[axis] = output_shape[axis]
