@@ -97,6 +97,20 @@ def test_inductor_trains_and_infers(hardware, mode):
     assert hardware.launched
 
 
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("arguments", [(2,), (3, 2, 1), (5, 1, 2)])
+def test_only_pools_that_fuse_well_are_left_to_the_compiler(hardware, arguments, last, trains):
+    graphs, layout = [], torch.channels_last if last else torch.contiguous_format
+    input = image(device=hardware.device).to(memory_format=layout).requires_grad_(trains)
+    compiled = torch.compile(
+        lambda x: fp.avg_pool2d(x, *arguments), backend=recording(graphs), fullgraph=True
+    )
+    torch.testing.assert_close(compiled(input), F.avg_pool2d(input, *arguments), check_stride=True)
+    fuses = hardware.name == "cuda" and not trains and arguments[0] <= (3 if last else 2)
+    assert ("flashpool.pool" in graphs[0]) != fuses
+
+
 @pytest.mark.parametrize(
     "call",
     [

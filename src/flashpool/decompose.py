@@ -30,7 +30,7 @@ def decomposed(pool: Pool, input: Tensor, indices: bool) -> Result:
     values, found = input.to(widened(input.dtype)), None
     if pool.extreme:
         values = values.abs() if pool.reduction == "lp" else values
-        if not _torch_has(pool, values):
+        if not torch_has(pool, values):
             output, found = _extreme_by_taps(pool, values, input.dtype)
         elif pool.extreme == "max":
             output, found = _torch_max(pool, values, indices)
@@ -43,7 +43,7 @@ def decomposed(pool: Pool, input: Tensor, indices: bool) -> Result:
 
 
 def _total(pool: Pool, input: Tensor) -> Tensor:
-    return _torch_total(pool, input) if _torch_has(pool, input) else _total_by_taps(pool, input)
+    return _torch_total(pool, input) if torch_has(pool, input) else _total_by_taps(pool, input)
 
 
 def _norm(pool: Pool, input: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ def _norm(pool: Pool, input: Tensor) -> Tensor:
     return root.masked_fill(zero, 0 if pool.power > 0 else inf)
 
 
-def _torch_has(pool: Pool, input: Tensor) -> bool:
+def torch_has(pool: Pool, input: Tensor) -> bool:
     """Whether one of torch's pooling operators takes this call and gets it right."""
     if not input.is_floating_point() or pool.padding_mode:
         return False
@@ -93,7 +93,8 @@ def _torch_total(pool: Pool, input: Tensor) -> Tensor:
     if pool.adaptive:
         return getattr(aten, f"adaptive_avg_pool{rank}d")(input, _bins(pool, input))
     size, stride, pads = pool.size, pool.stride, pool.padding[::2]
-    if any(pads) and input.is_cuda:  # where torch's channels-last backward gets padding wrong
+    # On a GPU, torch's channels-last backward gets padding wrong. Inductor has its own.
+    if any(pads) and input.is_cuda and not torch.compiler.is_compiling():
         input = input.contiguous()
     divisor = 1 if pool.reduction == "sum" else pool.divisor or None
     average, flags = getattr(aten, f"avg_pool{rank}d"), (pool.ceil_mode, pool.count_include_pad)

@@ -14,9 +14,10 @@ from torch.autograd import forward_ad
 
 from flashpool.arrays import from_array
 from flashpool.backend import DEVICE_TYPES
-from flashpool.decompose import decomposed
+from flashpool.decompose import decomposed, torch_has
 from flashpool.eager import PLAIN, is_plain, is_transformed, runner
 from flashpool.errors import PoolError
+from flashpool.layout import is_channels_last
 from flashpool.ops import pool_op
 from flashpool.pool import Pool
 from flashpool.schedule import schedule_for
@@ -83,16 +84,16 @@ def autocast(input: Tensor, reduction: str, rank: int, indices: bool = False) ->
 
 
 def _fuses_better(pool: Pool, input: Tensor) -> bool:
-    """Inductor fuses a pool that reads each input once into its neighbours, for free."""
+    """Whether Inductor's own kernel is near the floor, and spares its neighbours a pass as well."""
     if not torch.compiler.is_compiling() or torch.compiler.is_exporting():
         return False
     if pool.index_dtype or not input.is_floating_point() or input.device.type == "cpu":
         return False
     if pool.adaptive:
         return pool.reduction == "avg" and all(count == 1 for count in pool.size)
+    if pool.rank != 2 or pool.ceil_mode or pool.dilation != (1, 1) or not torch_has(pool, input):
+        return False
+    if is_channels_last(input.shape, input.stride(), 2) and max(pool.size) <= 3:
+        return True
     apart = all(size <= stride for size, stride in zip(pool.size, pool.stride, strict=True))
-    plain = (
-        len(pool.padding) > 0 and not any(pool.padding) and all(gap == 1 for gap in pool.dilation)
-    )
-    small = all(size <= 4 for size in pool.size) and pool.rank == 2
-    return bool(apart and plain and small and not pool.ceil_mode)
+    return apart and max(pool.size) <= 4 and not any(pool.padding)
