@@ -85,7 +85,8 @@ def autocast(input: Tensor, reduction: str, rank: int, indices: bool = False) ->
 
 def _fuses_better(pool: Pool, input: Tensor) -> bool:
     """Whether Inductor's own kernel is near the floor, and spares its neighbours a pass as well."""
-    if not torch.compiler.is_compiling() or torch.compiler.is_exporting():
+    # The flag, since torch 2.11 traces is_exporting() as true under torch.compile too.
+    if not torch.compiler.is_compiling() or torch.compiler._is_exporting_flag:
         return False
     if pool.index_dtype or not input.is_floating_point() or input.device.type == "cpu":
         return False
