@@ -23,11 +23,11 @@ SHAPE, DTYPE = (
 )
 
 
-def padded(mode):
+def padded(mode, pool=fp.avg_pool2d, size=3):
     return (
-        partial(fp.avg_pool2d, kernel_size=3, stride=1, padding=1, padding_mode=mode),
-        lambda x: fp.avg_pool2d(x, 3, 1, 1),
-        lambda x: fp.avg_pool2d(F.pad(x, (1,) * 4, mode), 3, 1),
+        lambda x: pool(x, size, 1, size // 2, padding_mode=mode),
+        lambda x: pool(x, size, 1, size // 2),
+        lambda x: pool(F.pad(x, (size // 2,) * 4, mode), size, 1),
     )
 
 
@@ -50,6 +50,8 @@ CALLS = {
     ),
     "average, replicate": padded("replicate"),
     "average, reflect": padded("reflect"),
+    "max, reflect": padded("reflect", fp.max_pool2d),
+    "average of 25x25, replicate": padded("replicate", size=25),
     "dilated average": (
         lambda x: fp.avg_pool2d(x, 3, 1, 2, dilation=2),
         lambda x: fp.avg_pool2d(x, 3, 1, 1),

@@ -101,6 +101,25 @@ def sliding_call(rng):
     return Call(f"{kind}_pool{len(axes)}d", shape, options, *draws, rng.getrandbits(30))
 
 
+def padded_call(rng):
+    """Small windows over padding that holds values."""
+    rank = rng.choice([1, 2, 2, 3])
+    sizes = [rng.randint(2, 5 if rank < 3 else 3) for _ in range(rank)]
+    lengths = [rng.choice([size, 8, rng.randint(size, 40 if rank < 3 else 9)]) for size in sizes]
+    options = {
+        "kernel_size": sizes,
+        "stride": [rng.choice([1, 1, 2, size]) for size in sizes],
+        "padding": [(rng.randrange(size), rng.randrange(size)) for size in sizes],
+        "padding_mode": rng.choice(MODES),
+    }
+    shape, name = (
+        (2, rng.choice([1, 4]), *lengths),
+        f"{rng.choice(['avg', 'avg', 'max'])}_pool{rank}d",
+    )
+    draws = (rng.choice(each) for each in (FLOATS, LAYOUTS[:3], ["normal", "ties", "special"]))
+    return Call(name, shape, options, *draws, rng.getrandbits(30))
+
+
 def _draw(rng, plain):
     kinds = ["max", "max", "avg", "avg", "adaptive_avg", "adaptive_max", "lp"]
     kind, rank = rng.choice(kinds + ([] if plain else ["min", "sum"])), rng.choice([1, 2, 2, 3])

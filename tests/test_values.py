@@ -7,7 +7,17 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from calls import FLOATS, LAYOUTS, Call, assert_close, check, finite, random_call, sliding_call
+from calls import (
+    FLOATS,
+    LAYOUTS,
+    Call,
+    assert_close,
+    check,
+    finite,
+    padded_call,
+    random_call,
+    sliding_call,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -50,6 +60,10 @@ def test_random_calls_match_the_reference(any_target, shard):
 
 def test_long_windows_match_the_reference(any_target):
     for_calls(any_target, 0, sliding_call, checked(any_target))
+
+
+def test_padding_modes_match_the_reference(target):
+    for_calls(target, 0, padded_call, checked(target))
 
 
 def test_passes_in_slabs_match_the_reference(cpu, monkeypatch):

@@ -1,7 +1,7 @@
 """Stages for padding that holds values: copies of the input's edge, or zeros that may win.
 
 The passes are those of the padded input. A tile reads the padding straight from the input; other
-algorithms get a padded copy. Backward computes the padded gradient and folds its border in.
+algorithms get a padded copy. Their backward computes the padded gradient and folds its border in.
 """
 
 from __future__ import annotations
@@ -35,8 +35,11 @@ class PaddedStager(Stager):
         return [self.stage(0, "tile", copy, alignment), *super().forward(padded, ALIGNMENT)]
 
     def backward(self) -> list[Stage]:
-        if self.pool.padding_mode == "zeros" and (direct := self._direct()):
-            return direct.backward()  # zeros pass no gradient on
+        direct, windows = self._direct(), self.passes[0].windows
+        # A tile adds in the gradients of the copies if they are sums, and every input has a window.
+        covered = all(window.dilation == 1 and window.size >= window.stride for window in windows)
+        if direct and (self.pool.padding_mode == "zeros" or (covered and not self.pool.extreme)):
+            return direct.backward()
         borders, _ = canonical(self.borders, dense_strides([b.length for b in self.borders]))
         padded = dense_strides([border.count for border in borders])
         fold = Fold(borders, padded, self.gradient_dtype, self.dtype)

@@ -53,7 +53,8 @@ class GpuRules(Backend):
         tile = tile_of(job, alignment, periods, lanes, Threads(depth=depth))
         if along_rows and _stores_poorly(job, widths[1]):
             tile = staged_of(job, alignment, _staged_patch(job)) or tile
-            if job.backward and type(tile) is Tile and tile.patch[-1] > 3 * tile.store_run:
+            scattered = type(tile) is Tile and tile.patch[-1] > 3 * tile.store_run
+            if job.backward and scattered and not any(w.mode for w in job.windows):
                 return self.spread(job, alignment)
         return replace(tile, preloads=_preloads(job))
 

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
-from flashpool.kernels.gradients import Route
 from flashpool.kernels.jobs import Job, JobKernel
 from flashpool.kernels.patch import Coordinates, Patch
 from flashpool.kernels.reductions import Linear
-from flashpool.trace import Machine, Number, State, ceil_div, dot, every, minimum
+from flashpool.kernels.stencil import Sources, Stencil
+from flashpool.trace import Machine, Number, State, ceil_div, every, minimum
 from flashpool.windows import Window
-
-Sources = tuple[int, ...]  # along one axis, the source coordinates that one result needs
 
 
 class Edge(NamedTuple):
@@ -57,43 +54,14 @@ class Tile(JobKernel):
         source_steps, target_steps = zip(*(steps(job, w) for w in job.windows), strict=True)
         first = [self.first_period(axis, number) for axis, number in enumerate(item)]
         source_at, target_at = _times(first, source_steps), _times(first, target_steps)
-        tables = [
-            [_sources(job, window, at) for at in range(size)]
-            for window, size in zip(job.windows, self.patch, strict=True)
-        ]
-        fresh = self._fresh(tables, _times(self.periods, source_steps))
-        source = Patch(
-            machine,
-            job,
-            job.source,
-            source_at,
-            lanes,
-            self.load_run,
-            True,
-            source_safe,
-            self.ahead[0],
-            fresh,
+        target = Patch(machine, job, job.target, target_at, lanes, self.store_run)
+        target = replace(target, safe=target_safe, ahead=self.ahead[1])
+        stencil = Stencil(job, target, self.patch)
+        fresh = self._fresh(stencil.tables, _times(self.periods, source_steps))
+        source = Patch(machine, job, job.source, source_at, lanes, self.load_run, not job.backward)
+        result = stencil.results(
+            replace(source, safe=source_safe, ahead=self.ahead[0], fresh=fresh)
         )
-        target = Patch(
-            machine,
-            job,
-            job.target,
-            target_at,
-            lanes,
-            self.store_run,
-            False,
-            target_safe,
-            self.ahead[1],
-        )
-        read = source.reader(column for sources in tables[-1] for column in sources)
-        fold = (_routed if isinstance(job, Route) else _separable)(source, read, tables)
-
-        def result(at: Coordinates) -> State:
-            if not all(table[step] for table, step in zip(tables, at, strict=True)):
-                return job.nothing(machine, lanes)  # an input that no window holds
-            starts = [window.start(step) for window, step in zip(job.windows, at, strict=True)]
-            return job.leave(fold(at), target.positions(at), _label(job, starts))
-
         *rows, columns = map(range, self.patch)
         return target, {row: [result((*row, x)) for x in columns] for row in product(*rows)}
 
@@ -173,78 +141,5 @@ def steps(job: Job, window: Window) -> tuple[int, int]:
     return (window.period, window.stride) if job.backward else (window.stride, window.period)
 
 
-def _sources(job: Job, window: Window, at: int) -> Sources:
-    if not job.backward:
-        return tuple(window.taps(at))
-    nearest = (at + window.before) * window.period // window.stride
-    nearby = range(nearest - window.reach // window.stride - 1, nearest + window.period + 1)
-    return tuple(output for output in nearby if at in window.taps(output))
-
-
 def _times(left: Sequence[Number], right: Sequence[Number]) -> list[Number]:
     return [a * b for a, b in zip(left, right, strict=True)]
-
-
-def _label(job: Job, at: Sequence[int]) -> Number:
-    """Grows with the taps of every window that holds them, so neighbours can share a fold."""
-    taps = [step // window.dilation for step, window in zip(at, job.windows, strict=True)]
-    return dot(taps, job.place_values)
-
-
-def _separable(
-    source: Patch, read: Callable[[Coordinates], State], tables: list[list[Sources]]
-) -> Callable[[Coordinates], State]:
-    """Folds one axis after the other, the last first; each partial fold is computed once."""
-    job, splits = source.job, [_splits(table) for table in tables]
-
-    @cache
-    def across(outer: Coordinates, inner: Coordinates) -> State:
-        """At source coordinates `outer`, the fold of the later axes for results `inner`."""
-        if not inner:
-            return job.enter(read(outer), source.positions(outer), _label(job, outer))
-        sources, split = tables[len(outer)][inner[0]], splits[len(outer)][inner[0]]
-        tail = prefix(outer, sources[split:], inner[1:])
-        return job.combine(suffix(outer, sources[:split], inner[1:]), tail) if split else tail
-
-    @cache
-    def prefix(outer: Coordinates, sources: Sources, inner: Coordinates) -> State:
-        if len(sources) == 1:
-            return across((*outer, sources[0]), inner)
-        return job.combine(prefix(outer, sources[:-1], inner), prefix(outer, sources[-1:], inner))
-
-    @cache
-    def suffix(outer: Coordinates, sources: Sources, inner: Coordinates) -> State:
-        first = prefix(outer, sources[:1], inner)
-        return job.combine(first, suffix(outer, sources[1:], inner)) if sources[1:] else first
-
-    return lambda at: across((), at)
-
-
-def _splits(table: list[Sources]) -> list[int]:
-    """Where to cut each result's sources into a suffix and a prefix that its neighbours share.
-
-    As in van Herk's algorithm, that takes three combinations per result for a window of any size.
-    """
-    splits, pivot = [], None
-    for sources in reversed(table):
-        pivot = pivot if pivot in sources[:-1] or not sources else sources[0]
-        splits.append(sources.index(pivot) if pivot in sources else 0)
-    return splits[::-1]
-
-
-def _routed(
-    source: Patch, read: Callable[[Coordinates], State], tables: list[list[Sources]]
-) -> Callable[[Coordinates], State]:
-    """Asks every window that holds an input whether that input won."""
-    job = source.job
-    assert isinstance(job, Route)
-
-    def compute(at: Coordinates) -> State:
-        total: State = ()
-        for output in product(*(table[step] for table, step in zip(tables, at, strict=True))):
-            taps = [i - w.start(o) for w, i, o in zip(job.windows, at, output, strict=True)]
-            fields, label = read(output), _label(job, taps)
-            total = job.credit(total, fields, label) if total else job.enter(fields, (), label)
-        return total
-
-    return compute
