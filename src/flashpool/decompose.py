@@ -20,14 +20,17 @@ _LONG_SUM = 1 << 12  # taps; torch adds them one by one, so more are taken an ax
 Result = tuple[Tensor, Tensor | None]
 
 
-def decomposed(pool: Pool, input: Tensor, indices: bool) -> Result:
-    """The output, and int64 indices if asked for."""
+def decomposed(pool: Pool, input: Tensor, indices: bool, widens: bool = True) -> Result:
+    """The output, and int64 indices if asked for.
+
+    `widens`: whether 16-bit floats are cast first, as some of torch's kernels add in 16 bits.
+    """
     if not torch.jit.is_tracing():  # there, looking at a size would make it a constant
         pool.output_shape(input.shape, input.dtype)
     if input.dim() == pool.rank + 1:  # torch mistakes some strides of an unbatched input
-        output, found = decomposed(pool, input[None], indices)
+        output, found = decomposed(pool, input[None], indices, widens)
         return output[0], found if found is None else found[0]
-    values, found = input.to(widened(input.dtype)), None
+    values, found = input.to(widened(input.dtype)) if widens else input, None
     if pool.extreme:
         values = values.abs() if pool.reduction == "lp" else values
         if not torch_has(pool, values):

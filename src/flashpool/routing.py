@@ -34,8 +34,12 @@ def route(pool: Pool, input: Any) -> Any:
         return by_shard(partial(route, pool), counts, input)
     input = autocast(input, pool.reduction, pool.rank, bool(pool.index_dtype and not pool.adaptive))
     trains = input.requires_grad and torch.is_grad_enabled()
-    if needs_torch(input) or (not trains and _fuses_better(pool, input)):
+    if needs_torch(input):
         output, indices = decomposed(pool, input, pool.index_dtype is not None)
+    elif not trains and _fuses_better(pool, input):
+        output, indices = decomposed(
+            pool, input, False, widens=False
+        )  # Inductor would store a cast
     elif is_plain(input) and not input.is_meta:
         return runner(schedule_for(pool, input, trains), trains)(input)
     else:
@@ -88,10 +92,11 @@ def _fuses_better(pool: Pool, input: Tensor) -> bool:
     # The flag, since torch 2.11 traces is_exporting() as true under torch.compile too.
     if not torch.compiler.is_compiling() or torch.compiler._is_exporting_flag:
         return False
-    if pool.index_dtype or not input.is_floating_point() or input.device.type == "cpu":
+    if pool.index_dtype or pool.reduction not in ("max", "avg") or input.device.type == "cpu":
         return False
     if pool.adaptive:
-        return pool.reduction == "avg" and all(count == 1 for count in pool.size)
+        whole = all(count == 1 for count in pool.size)
+        return whole and pool.reduction == "avg" and input.is_floating_point()
     if pool.rank != 2 or pool.ceil_mode or pool.dilation != (1, 1) or not torch_has(pool, input):
         return False
     if is_channels_last(input.shape, input.stride(), 2) and max(pool.size) <= 3:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -48,7 +49,9 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
         example = inputs[0][0].detach().requires_grad_(trains)
         functions = {OURS: case.bound(functional)}
         if not slow:
-            functions["torch"] = case.bound(torch.nn.functional)
+            with suppress(NotImplementedError):  # torch lacks some dtypes on a CPU
+                (theirs := case.bound(torch.nn.functional))(*inputs[0])
+                functions["torch"] = theirs
         for peer, build in settings.peers.items():
             function = build(case, example)
             if function and (
