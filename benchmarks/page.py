@@ -148,7 +148,7 @@ def main():
         "gpu_setup": load("gpu/float16")["setup"],
         "cpu_setup": load("cpu/float32")["setup"],
         "gpu_variants": variants("gpu", "float16", "bfloat16", "float32", "perturbed"),
-        "cpu_variants": variants("cpu", "float32", "float16", "bfloat16", "float64", "perturbed"),
+        "cpu_variants": variants("cpu", "float32", "bfloat16", "perturbed"),
         "networks": networks("gpu/networks"),
         "compiled": networks("gpu/compiled"),
         "extras": extras(),

@@ -90,6 +90,7 @@ def test_public_functions_have_torchs_parameters_and_documentation(name):
         (fp.avg_pool2d, (X, 2), {"divisor_override": 0}, "divisor_override must not be 0"),
         (fp.avg_pool2d, (X.int(), 2), {}, "input dtype .* got torch.int32"),
         (fp.lp_pool2d, (X, 0, 2), {}, "norm_type .* got 0"),
+        (fp.lp_pool2d, (X, 1e300, 2), {}, r"norm_type .* got 1e\+300"),
         (fp.adaptive_avg_pool2d, (X, -1), {}, "output_size .* got -1"),
         (fp.adaptive_avg_pool2d, (X, 2**40), {}, "more than 2"),
         (fp.max_unpool2d, (X, X, 2), {}, "indices dtype .* got torch.float32"),

@@ -132,6 +132,13 @@ def test_autocast_gives_torchs_dtypes(hardware, rank):
             assert ours.dtype == theirs.dtype, name
 
 
+@each_call
+def test_a_gradient_of_zeros_that_has_no_memory(hardware, kind):
+    input = sample(hardware)
+    pair(kind)[0](input).sgn().sum().backward()
+    assert not input.grad.any()
+
+
 def test_inference_mode_does_not_spoil_later_training(hardware):
     input = sample(hardware)
     with torch.inference_mode():

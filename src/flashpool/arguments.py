@@ -6,7 +6,7 @@ import numbers
 import operator
 from collections.abc import Callable, Sequence
 from functools import wraps
-from math import isnan
+from math import isinf
 from typing import Any, ParamSpec, TypeAlias
 
 import torch
@@ -116,8 +116,8 @@ def norms(
     if not isinstance(norm_type, (int, float, numbers.Real, torch.Tensor)):
         raise TypeError(f"norm_type must be a number, got {norm_type!r}")
     power = float(norm_type)
-    if power == 0 or isnan(power):
-        raise PoolError(f"norm_type must be a number other than 0, got {norm_type!r}")
+    if not (isinf(power) or 2**-20 <= abs(power) <= 2**20):
+        raise PoolError(f"norm_type must be infinite or of size 2**-20 to 2**20, got {norm_type!r}")
     return Pool(reduction, *_geometry(rank, kernel_size, stride, 0, 1, ceil_mode), power=power)
 
 

@@ -31,7 +31,7 @@ def is_plain(tensor: Any) -> bool:
     return (
         type(tensor) in PLAIN
         and not (is_compiling() or _len_torch_dispatch_stack() or is_transformed())
-        and not tensor.is_neg()
+        and not (tensor.is_neg() or tensor._is_zerotensor())
     )
 
 
