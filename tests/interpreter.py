@@ -5,12 +5,22 @@ import functools
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
 from flashpool.gpu.backend import programs
 from flashpool.gpu.compiler import trace
 from flashpool.gpu.rules import GpuRules
 from flashpool.trace import evaluate
+
+
+def splat(builder, kind, scalar, original=InterpreterBuilder.create_splat):
+    """The interpreter gives a comparison its operands' type, and then refuses it as a mask."""
+    if scalar.data.dtype == np.bool_:
+        scalar = TensorHandle(scalar.data, tl.int1)
+    return original(builder, kind, scalar)
+
+
+InterpreterBuilder.create_splat = splat
 
 
 @functools.lru_cache(256)

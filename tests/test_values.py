@@ -157,6 +157,8 @@ def test_the_decomposition_matches_the_reference(cpu):
         check(call, cpu, function)
         assert not cpu.launched
 
+    options = {"kernel_size": (1, 1, 2), "stride": 1, "padding": (0, 0, 1)}
+    test(Call("max_pool3d", (1, 70, 3, 4, 2), options, layout="channels_last", values="special"))
     for shard in SHARDS:
         for_calls(cpu, shard, random_call, test)
 

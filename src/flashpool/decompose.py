@@ -83,6 +83,9 @@ def _bins(pool: Pool, input: Tensor) -> list[int]:
 
 def _torch_max(pool: Pool, input: Tensor, indices: bool) -> Result:
     aten, rank = torch.ops.aten, pool.rank
+    # In channels-last, some of torch's kernels give a window of -inf an index outside it.
+    if (rank == 3 or input.is_cuda) and not torch.compiler.is_compiling():
+        input = input.contiguous()
     if pool.adaptive:
         return getattr(aten, f"adaptive_max_pool{rank}d")(input, _bins(pool, input))
     arguments = input, pool.size, pool.stride, pool.padding[::2], pool.dilation, pool.ceil_mode
