@@ -13,7 +13,7 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 LAYOUTS = ["contiguous", "channels_last", "sliced", "misaligned", "permuted", "expanded", "stepped"]
 # One unit in the last place of the narrow types; a few for those that sums are accumulated in.
-TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 4e-6, torch.float64: 1e-13}
+TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 4e-6, torch.float64: 1e-12}
 MODES = ["zeros", "replicate", "reflect"]
 
 

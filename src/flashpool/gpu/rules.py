@@ -21,6 +21,7 @@ from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Spread
 from flashpool.kernels.tile import Tile, edges, fitted, sharing, steps
 from flashpool.trace import ceil_div, ceil_power, dot
+from flashpool.windows import Window
 
 BUSY_THREADS = 1 << 17  # with several loads each in flight, enough to saturate a large GPU
 SHARED_BYTES = 1 << 16  # that a program can count on
@@ -66,19 +67,7 @@ class GpuRules(Backend):
         if total <= 16 and width == 1 and last.period > 1:
             return Reduce(with_free_windows(job), width, tuple(loads), total)
         items = prod(job.target.extents) // (1 if last.pooled else width)
-        most = (
-            4
-            if total <= 8
-            else 8
-            if total <= (32 if last.pooled else 64)
-            else 32
-            if total <= 256
-            else 256
-        )
-        apart = last.reach <= 2 * last.stride  # else neighbours share their loads in L1
-        least = 1 if total <= 4 or not apart else 16 if last.pooled else 4
-        wanted = ceil_power(ceil_div(BUSY_THREADS, items))
-        group = min(max(wanted, least), most, 256 if last.pooled else 32 if total > 1024 else 16)
+        group = _group(last, total, items)
         spacing = 1 if last.pooled or group == 1 else min(8, ceil_power(last.length // width))
         several_axes = sum(window.pooled for window in job.windows) > 1
         unroll = 2 if total <= 16 or several_axes else 4 if last.pooled else 8
@@ -99,8 +88,8 @@ class GpuRules(Backend):
             covers[-1] = 1
         fixed = tuple(n if n <= 2 else Runtime(n) for n in covers)
         depth = 2 if prod(covers) * (1 + wraps) <= 2 else 1
-        settings = {"threads": Threads(depth=depth), "preloads": _preloads(job)}
-        return Spread(with_free_windows(job), width, fixed, wraps, **settings)  # type: ignore[arg-type]
+        free, threads = with_free_windows(job), Threads(depth=depth)
+        return Spread(free, width, fixed, wraps, threads=threads, preloads=_preloads(job))
 
     def slide(self, job: Job, alignment: int) -> Kernel:
         axis, window = next(pair for pair in enumerate(job.windows) if pair[1].pooled)
@@ -206,6 +195,15 @@ def _preloads(job: Job) -> bool:
     return (
         job.backward and 8 * source <= target and 1 << 15 < source * job.reads.itemsize <= 8 << 20
     )
+
+
+def _group(last: Window, loads: int, items: int) -> int:
+    """Threads for each window: enough to fill cache lines and the GPU, with loads for them all."""
+    caps = ((8, 4), (32, 8), (256, 32)) if last.pooled else ((8, 4), (64, 8), (1024, 16))
+    most = next((cap for upto, cap in caps if loads <= upto), 256 if last.pooled else 32)
+    apart = last.reach <= 2 * last.stride  # else neighbours share their loads in L1
+    least = 1 if loads <= 4 or not apart else 16 if last.pooled else 4
+    return min(max(ceil_power(ceil_div(BUSY_THREADS, items)), least), most)
 
 
 def _reduce_loads(job: Job, alignment: int) -> tuple[int, bool]:
