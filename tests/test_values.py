@@ -173,6 +173,11 @@ KERNELS = {
     ),
     "periodic bins": Call("adaptive_avg_pool2d", (2, 4, 14, 14), {"output_size": 4}),
     "narrow offsets": Call("adaptive_max_pool2d", (2, 3, 16, 8), {"output_size": (7, None)}),
+    "a later pass widens an axis": Call(
+        "max_pool2d",
+        (1, 2, 1, 40),
+        {"kernel_size": (3, 27), "stride": 1, "padding": (2, 0), "return_indices": True},
+    ),
     "planes": Call("adaptive_avg_pool2d", (2, 8, 7, 7), {"output_size": 1}),
     "wrapping rows": Call("avg_pool1d", (2, 8, 150), {"kernel_size": 100, "ceil_mode": True}),
     "sparse": Call(

@@ -92,8 +92,8 @@ class Stager:
 
     def locate(self, plane_strides: Sequence[int]) -> Stage:
         assert self.saved_dtype is not None and self.pool.index_dtype is not None
-        first = self.passes[0].windows
-        axes = [axis for axis, window in enumerate(first) if window.length > 1 or window.pooled]
+        by_axis = enumerate(zip(*(step.windows for step in self.passes), strict=True))
+        axes = [axis for axis, windows in by_axis if any(w.length > 1 or w.pooled for w in windows)]
         passes = [[step.windows[axis] for axis in axes or [0]] for step in self.passes]
         outputs = [window.count for window in passes[-1]]
         kernel = Locate(
