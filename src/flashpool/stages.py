@@ -94,13 +94,14 @@ class Stager:
         assert self.saved_dtype is not None and self.pool.index_dtype is not None
         by_axis = enumerate(zip(*(step.windows for step in self.passes), strict=True))
         axes = [axis for axis, windows in by_axis if any(w.length > 1 or w.pooled for w in windows)]
-        passes = [[step.windows[axis] for axis in axes or [0]] for step in self.passes]
+        axes = axes or [0]
+        passes = [[step.windows[axis] for axis in axes] for step in self.passes]
         outputs = [window.count for window in passes[-1]]
         kernel = Locate(
             tuple(tuple(map(free_window, windows)) for windows in passes),
-            tuple(free_window(self.borders[axis]) for axis in axes or [0] if self.borders),
+            tuple(free_window(self.borders[axis]) for axis in axes if self.borders),
             (0, *map(Runtime, self.saved_starts[1:-1])),
-            tuple(plane_strides[axis] and Runtime(plane_strides[axis]) for axis in axes or [0]),
+            tuple(plane_strides[axis] and Runtime(plane_strides[axis]) for axis in axes),
             self.saved_dtype,
             self.pool.index_dtype,
             self.backend.row_width(outputs[-1], self.pool.index_dtype),
@@ -178,7 +179,7 @@ def _backward_algorithm(forward: str, job: Job) -> str:
 
 
 def _runs(job: Route) -> Runs:
-    axis, window = next(pair for pair in enumerate(job.windows) if pair[1].pooled)
+    axis, window = job.first_pooled()
     trailing = Window.sliding(window.count, window.count, window.size, 1, 1, window.size - 1)
     windows = (*job.windows[:axis], trailing, *job.windows[axis + 1 :])
     shared = job.strides, job.reads, job.writes, job.saved

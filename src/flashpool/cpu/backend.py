@@ -117,7 +117,7 @@ class CpuBackend(Backend):
         return Spread(with_free_windows(job), width, covers, ahead=(0, _elements(job.writes)))
 
     def slide(self, job: Job, alignment: int) -> Kernel:
-        axis, window = next(pair for pair in enumerate(job.windows) if pair[1].pooled)
+        axis, window = job.first_pooled()
         if job.windows[-1].pooled:
             lanes, stretch = self.row_width(1 << 10, job.dtype), max(1024, window.size // 8 * 16)
             ahead = _elements(job.reads), _elements(job.writes)

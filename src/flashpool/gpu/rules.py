@@ -20,7 +20,7 @@ from flashpool.kernels.reductions import Linear
 from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Spread
 from flashpool.kernels.tile import Tile, edges, fitted, sharing, steps
-from flashpool.trace import ceil_div, ceil_power, dot
+from flashpool.trace import ceil_div, ceil_power, dot, floor_power
 from flashpool.windows import Window
 
 BUSY_THREADS = 1 << 17  # with several loads each in flight, enough to saturate a large GPU
@@ -92,7 +92,7 @@ class GpuRules(Backend):
         return Spread(free, width, fixed, wraps, threads=threads, preloads=_preloads(job))
 
     def slide(self, job: Job, alignment: int) -> Kernel:
-        axis, window = next(pair for pair in enumerate(job.windows) if pair[1].pooled)
+        axis, window = job.first_pooled()
         loads, stores = _access_widths(job, alignment)
         along_rows = job.windows[-1].pooled
         span = min(_vector(job.reads), _vector(job.writes)) if along_rows else 8
@@ -217,10 +217,6 @@ def _reduce_loads(job: Job, alignment: int) -> tuple[int, bool]:
     span = dot([window.length - 1 for window in job.windows], job.strides) + 1
     widest = gcd(_vector(job.reads), alignment // job.reads.itemsize, span)
     return max(width, widest), width < widest
-
-
-def floor_power(number: int) -> int:
-    return 1 << number.bit_length() - 1
 
 
 def _vector(dtype: torch.dtype) -> int:

@@ -47,6 +47,10 @@ class Job(ABC):
     writes: torch.dtype
     saved: torch.dtype | None = None  # of what forward keeps for backward, one per output
 
+    def first_pooled(self) -> tuple[int, Window]:
+        """That axis and its window; a slide has no other."""
+        return next(pair for pair in enumerate(self.windows) if pair[1].pooled)
+
     @property
     def source(self) -> View:
         return View([w.count if self.backward else w.length for w in self.windows], self.strides)

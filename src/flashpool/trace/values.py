@@ -143,6 +143,11 @@ def ceil_power(number: int) -> int:
     return 1 << (number - 1).bit_length()
 
 
+def floor_power(number: int) -> int:
+    """The greatest power of two that is no larger."""
+    return 1 << number.bit_length() - 1
+
+
 def unravel(flat: Number, extents: Sequence[Number]) -> list[Number]:
     """Row-major coordinates. The first takes what is left, so it may pass its extent."""
     coordinates: list[Number] = [0] * len(extents)
