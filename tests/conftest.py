@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from flashpool import backend as backends
-from flashpool import entry
+from flashpool import repeats
 from flashpool.cpu.backend import CpuBackend
 from flashpool.cpu.host import Host
 
@@ -80,9 +80,9 @@ def install(name, monkeypatch):
     monkeypatch.setattr(
         backends, "backend_for", lambda d: backend if d.type == target.device else original(d)
     )
-    entry.forget_schedules()
+    repeats.forget_schedules()
     yield target
-    entry.forget_schedules()
+    repeats.forget_schedules()
 
 
 @pytest.fixture(params=BACKENDS)

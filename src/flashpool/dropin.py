@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import wraps
+from functools import update_wrapper
 from typing import Any
 
 import torch
@@ -13,10 +13,11 @@ from torch._prims_common import suggest_memory_format
 from torch.jit._builtins import _find_builtin, _register_builtin
 
 from flashpool import functional
-from flashpool.eager import PLAIN
-from flashpool.entry import named
+from flashpool.eager import PLAIN, Runner
+from flashpool.entry import PARSERS, named
 from flashpool.errors import PoolError
-from flashpool.routing import needs_torch
+from flashpool.repeats import repeatable
+from flashpool.routing import direct, needs_torch
 from flashpool.sharded import is_sharded
 
 # Taken before anything can be patched.
@@ -30,8 +31,7 @@ TORCH: dict[str, Callable[..., Any]] = {
 def _stand_in(name: str) -> Callable[..., Any]:
     ours, theirs = getattr(functional, name), TORCH[name]
 
-    @wraps(ours)
-    def function(input: Any, *args: Any, **kwargs: Any) -> Any:
+    def general(input: Any, *args: Any, **kwargs: Any) -> Any:
         if type(input) not in PLAIN and not _is_served(input):
             return theirs(input, *args, **kwargs)
         try:
@@ -39,15 +39,17 @@ def _stand_in(name: str) -> Callable[..., Any]:
         except (PoolError, TypeError):  # torch takes it, or words the error that callers expect
             return theirs(input, *args, **kwargs)
         indices = isinstance(result, tuple)
-        if (
-            input.is_contiguous()
-            or torch.jit.is_tracing()
-            or _torch_keeps_layout(name, input, indices)
-        ):
+        if torch.jit.is_tracing() or _has_torch_layout(name, input, indices):
             return result
         return tuple(each.contiguous() for each in result) if indices else result.contiguous()
 
-    stand_in = named(function, name, "torch.nn.functional")
+    def prepare(input: Tensor, *args: Any, **kwargs: Any) -> Runner | None:
+        pool = PARSERS[name](*args, **kwargs)
+        run = direct(pool, input)
+        return run if run and _has_torch_layout(name, input, bool(pool.index_dtype)) else None
+
+    function = repeatable(general, prepare) if name in PARSERS else general
+    stand_in = named(update_wrapper(function, ours), name, "torch.nn.functional")
     for each in (ours, stand_in):
         _script_as(each, theirs)
     return stand_in
@@ -57,8 +59,10 @@ def _is_served(input: Any) -> bool:
     return isinstance(input, Tensor) and (is_sharded(input) or not needs_torch(input))
 
 
-def _torch_keeps_layout(name: str, input: Tensor, indices: bool) -> bool:
-    """Whether torch too gives channels-last for this input. Where it does not, `.view` works."""
+def _has_torch_layout(name: str, input: Tensor, indices: bool) -> bool:
+    """Whether our result may stay as it is. Where torch's is contiguous, `.view` must work."""
+    if input.is_contiguous():
+        return True
     name, on_cpu = name.removesuffix("_with_indices"), input.device.type == "cpu"
     if name.endswith("1d"):
         trains = input.requires_grad and torch.is_grad_enabled()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from flashpool.ops import differentiable_backward
 from flashpool.schedule import Schedule
 
 PLAIN = (Tensor, torch.nn.Parameter)
+
+Runner: TypeAlias = Callable[[Tensor], Any]
 
 
 def is_transformed() -> bool:
@@ -40,22 +42,22 @@ def is_bare(gradient: Tensor) -> bool:
     return is_plain(gradient) and not (torch.is_grad_enabled() or is_legacy_batchedtensor(gradient))
 
 
-def runner(schedule: Schedule, trains: bool) -> Callable[[Tensor], Any]:
+def runner(schedule: Schedule, trains: bool) -> Runner:
     if trains:
         return partial(_apply, schedule)
-    return partial(_with_indices, schedule) if schedule.pool.index_dtype else schedule.inference()
+    return partial(_with_indices, schedule) if schedule.pool.index_dtype else schedule.pooled
 
 
 def _with_indices(schedule: Schedule, input: Tensor) -> tuple[Tensor, Tensor]:
     saved = schedule.new_saved()
-    return schedule.forward(input, saved), schedule.indices(saved)
+    return schedule.pooled(input, saved), schedule.indices(saved)
 
 
 class Pooling(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, schedule: Schedule, input: Tensor) -> Any:
-        ctx.schedule, saved = schedule, schedule.new_saved()
-        output = schedule.forward(input, saved)
+        ctx.schedule, saved = schedule, schedule.new_saved() if schedule.saved_bytes else None
+        output = schedule.pooled(input, saved)
         if schedule.keeps_input:
             ctx.save_for_backward(saved, input)
         elif saved is not None:

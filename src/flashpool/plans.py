@@ -13,12 +13,13 @@ from torch import Tensor
 from flashpool.backend import ALIGNMENT
 from flashpool.buffers import Expected, check_apart, filling
 from flashpool.eager import runner
-from flashpool.entry import PARSERS, forget_schedules
+from flashpool.entry import PARSERS
 from flashpool.errors import PoolError, in_context
 from flashpool.floor import beside_floor, traffic
 from flashpool.layout import strides_in_format
 from flashpool.passes import ALGORITHMS
 from flashpool.pool import Pool
+from flashpool.repeats import forget_schedules
 from flashpool.routing import check_strided
 from flashpool.schedule import Schedule, is_ready
 from flashpool.timing import Call, compare, copies_needed

@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from flashpool.arrays import from_array
 from flashpool.backend import DEVICE_TYPES
 from flashpool.decompose import decomposed, torch_has
-from flashpool.eager import PLAIN, is_plain, is_transformed, runner
+from flashpool.eager import PLAIN, Runner, is_plain, is_transformed, runner
 from flashpool.errors import PoolError
 from flashpool.layout import is_channels_last
 from flashpool.ops import pool_op
@@ -32,20 +32,30 @@ def route(pool: Pool, input: Any) -> Any:
     if is_sharded(input):
         counts = pool.output_shape(input.shape, input.dtype)[-pool.rank :]
         return by_shard(partial(route, pool), counts, input)
-    input = autocast(input, pool.reduction, pool.rank, bool(pool.index_dtype and not pool.adaptive))
+    input = input.float() if _autocasts(pool, input) else input
+    if run := direct(pool, input):
+        return run(input)
     trains = input.requires_grad and torch.is_grad_enabled()
     if needs_torch(input):
         output, indices = decomposed(pool, input, pool.index_dtype is not None)
     elif not trains and _fuses_better(pool, input):
-        output, indices = decomposed(
-            pool, input, False, widens=False
-        )  # Inductor would store a cast
-    elif is_plain(input) and not input.is_meta:
-        return runner(schedule_for(pool, input, trains), trains)(input)
+        # Inductor would store the result of a cast.
+        output, indices = decomposed(pool, input, False, widens=False)
     else:
         pool.output_shape(input.shape, input.dtype)
         output, indices, _ = pool_op(pool, input, trains)
     return output if pool.index_dtype is None else (output, indices.to(pool.index_dtype))  # type: ignore[union-attr]
+
+
+def direct(pool: Pool, input: Tensor) -> Runner | None:
+    """What takes the call straight to the kernels, unless something else must see it first."""
+    if not (is_plain(input) and input.device.type in DEVICE_TYPES):
+        return None
+    check_strided(input)
+    if _autocasts(pool, input):
+        return None
+    trains = input.requires_grad and torch.is_grad_enabled()
+    return runner(schedule_for(pool, input, trains), trains)
 
 
 def through_arrays(run: Callable[[Tensor], Any], array: Any) -> Any:
@@ -71,20 +81,18 @@ def needs_torch(input: Tensor) -> bool:
     return is_transformed() or (dispatches and kind not in (FakeTensor, FunctionalTensor))
 
 
-def may_autocast(reduction: str, rank: int) -> bool:
-    return rank == 3 or reduction in ("lp", "unpool")
+def _autocasts(pool: Pool, input: Tensor) -> bool:
+    return autocasts(input, pool.reduction, pool.rank, bool(pool.index_dtype and not pool.adaptive))
 
 
-def autocast(input: Tensor, reduction: str, rank: int, indices: bool = False) -> Tensor:
+def autocasts(input: Tensor, reduction: str, rank: int, indices: bool = False) -> bool:
     """Torch's policy: these few calls run in float32, and all others in the input's dtype."""
-    device = input.device.type
-    if device not in DEVICE_TYPES or not torch.is_autocast_enabled(device):
-        return input
+    device, narrow = input.device.type, input.dtype in (torch.float16, torch.bfloat16)
+    if not (narrow and device in DEVICE_TYPES and torch.is_autocast_enabled(device)):
+        return False
     if device == "cpu":
-        widens = reduction == "unpool" or (rank == 3 and not indices)
-    else:
-        widens = reduction == "lp"
-    return input.float() if widens and input.dtype in (torch.float16, torch.bfloat16) else input
+        return reduction == "unpool" or (rank == 3 and not indices)
+    return reduction == "lp"
 
 
 def _fuses_better(pool: Pool, input: Tensor) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache
 from math import prod
 
 import torch
@@ -149,15 +149,17 @@ class Schedule:
         self._forward(input, output, 0 if saved is None else saved.data_ptr())
         return output
 
-    def inference(self) -> Callable[[torch.Tensor], torch.Tensor]:
-        """`forward` with nothing saved, in as few steps of Python as it can be."""
+    @cached_property
+    def pooled(self) -> Callable[..., torch.Tensor]:
+        """`forward` into a fresh output, in as few steps of Python as it can be."""
         if self.copies or not (launch := self._forward.only_launch()):
             return self.forward
-        allocate = partial(self._allocate, self.output_shape, self.output_strides, self.dtype)
+        allocate, shape, strides = self._allocate, self.output_shape, self.output_strides
+        dtype = self.dtype
 
-        def forward(input: torch.Tensor) -> torch.Tensor:
-            output = allocate()
-            launch(input.data_ptr(), output.data_ptr(), 0, 0)
+        def forward(input: torch.Tensor, saved: torch.Tensor | None = None) -> torch.Tensor:
+            output = allocate(shape, strides, dtype)
+            launch(input.data_ptr(), output.data_ptr(), 0 if saved is None else saved.data_ptr(), 0)
             return output
 
         return forward

@@ -16,13 +16,14 @@ from flashpool.arguments import INDEX_DTYPES, Size, extremes, integers, strides
 from flashpool.arrays import from_array
 from flashpool.backend import DEVICE_TYPES, Backend
 from flashpool.eager import is_bare, is_plain
-from flashpool.entry import Function, cached, is_proxied, publish
+from flashpool.entry import Function, is_proxied, publish
 from flashpool.errors import PoolError, in_context
 from flashpool.kernels.base import Runtime
 from flashpool.kernels.unpool import Shortcut, Unpool, Unpooler, blank_index
 from flashpool.layout import is_channels_last, strides_in_format
 from flashpool.pool import FLOATS, LARGEST
-from flashpool.routing import autocast, check_strided, through_arrays
+from flashpool.repeats import cached
+from flashpool.routing import autocasts, check_strided, through_arrays
 from flashpool.schedule import CACHED_SCHEDULES, dense
 from flashpool.sharded import by_shard, is_sharded
 from flashpool.stages import NARROW
@@ -54,7 +55,8 @@ def max_unpool(
     lengths = _lengths(input.shape[-rank:], *geometry, output_size)
     if is_sharded(input):
         return by_shard(partial(_unpool, lengths, geometry), lengths, input, indices)
-    return _unpool(lengths, geometry, autocast(input, "unpool", rank), indices)
+    input = input.float() if autocasts(input, "unpool", rank) else input
+    return _unpool(lengths, geometry, input, indices)
 
 
 def unpooling(name: str, rank: int) -> Function[...]:

@@ -55,5 +55,6 @@ class Custom(Schedule):
             self._kernel(input.detach(), output, saved)
         return output
 
-    def inference(self) -> Callable[[Tensor], Tensor]:
+    @property
+    def pooled(self) -> Callable[..., Tensor]:
         return self.forward

@@ -1,0 +1,94 @@
+"""A repeated call costs one look-up, keyed by its raw arguments: it parses and checks nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, TypeAlias, TypeVar
+
+from torch import Tensor, is_grad_enabled
+from torch._C._dynamo.guards import TensorGuards
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from flashpool.backend import ALIGNMENT
+from flashpool.eager import PLAIN, Runner
+from flashpool.errors import PoolError
+from flashpool.schedule import CACHED_SCHEDULES, cached_schedule
+
+Cache = TypeVar("Cache")
+Known: TypeAlias = list[tuple[Callable[[Tensor], bool], Runner]]
+
+_KINDS = 8  # of input with the same number of bytes, for one set of arguments
+_caches: list[Any] = [cached_schedule]
+
+
+def cached(cache: Cache) -> Cache:
+    """Has `forget_schedules` clear this `lru_cache` too."""
+    _caches.append(cache)
+    return cache
+
+
+def forget_schedules() -> None:
+    """Makes every function plan its calls anew. Compiled kernels are kept."""
+    for cache in _caches:
+        cache.cache_clear()
+
+
+def repeatable(
+    general: Callable[..., Any], prepare: Callable[..., Runner | None]
+) -> Callable[..., Any]:
+    """`general`, but where `prepare` gives a runner, that serves this call and all like it."""
+
+    @cached
+    @lru_cache(CACHED_SCHEDULES, typed=True)
+    def look_up(*key: Any, **keywords: Any) -> Known:
+        return []
+
+    def function(input: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(input) not in PLAIN or is_compiling() or forward_ad._current_level >= 0:
+            return general(input, *args, **kwargs)
+        try:
+            key = input.nbytes, input.data_ptr() % ALIGNMENT, is_grad_enabled()
+            try:
+                known = look_up(key, *args, **kwargs)
+            except TypeError:  # lists do not hash
+                frozen = {name: _frozen(each) for name, each in kwargs.items()}
+                known = look_up(key, *map(_frozen, args), **frozen)
+        except (TypeError, RuntimeError):  # nor do arrays, and some tensors have no address
+            known = []
+        for fits, run in known:
+            if fits(input):
+                return run(input)
+        prepared = None
+        with suppress(PoolError, TypeError):  # `general` words the fault
+            prepared = prepare(input, *args, **kwargs)
+        if prepared is None:
+            return general(input, *args, **kwargs)
+        if not _holds_tensor((*args, *kwargs.values())):
+            known[:] = (_guard(input), prepared), *known[: _KINDS - 1]
+        return prepared(input)
+
+    return function
+
+
+def _guard(input: Tensor) -> Callable[[Tensor], bool]:
+    """Whether a tensor is like this one but for its values, as the dispatcher would see it now.
+
+    That covers the thread's state too: autocast, tracing, transforms and dispatch modes.
+    """
+    sizes, strides = [list(input.shape)], [list(input.stride())]
+    return TensorGuards(input, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[arg-type]
+
+
+def _frozen(argument: Any) -> Any:
+    return tuple(argument) if type(argument) is list else argument
+
+
+def _holds_tensor(arguments: Any) -> bool:
+    """A tensor hashes by identity while its value may change."""
+    return any(
+        _holds_tensor(each) if isinstance(each, (tuple, list)) else isinstance(each, Tensor)
+        for each in arguments
+    )
