@@ -128,7 +128,13 @@ class Functional(nn.Module):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_patched_code_compiles_scripts_and_traces(cpu, layout):
+@pytest.mark.parametrize("compiled_before", [False, True])
+def test_patched_code_compiles_scripts_and_traces(cpu, layout, compiled_before):
+    from torch._dynamo.trace_rules import get_torch_obj_rule_map as known_functions
+
+    known_functions.cache_clear()
+    if compiled_before:
+        known_functions()
     model, input = Functional(), torch.randn(2, 2, 8, 8).to(memory_format=layout)
     expected = model(input)
     with fp.patch():

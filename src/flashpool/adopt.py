@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -93,6 +94,9 @@ class Patch:
                 self._active.remove(self)
                 remaining = self._active[-1]._functions if self._active else self._unpatched
                 vars(torch.nn.functional).update(remaining)
+        # Dynamo looks up torch's functions by name once, and may have found ours.
+        if rules := sys.modules.get("torch._dynamo.trace_rules"):
+            rules.get_torch_obj_rule_map.cache_clear()
 
     def __enter__(self) -> Patch:
         return self
