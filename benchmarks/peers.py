@@ -15,6 +15,12 @@ def inductor(case, input):
     return torch.compile(case.bound(F), dynamic=False, fullgraph=True)
 
 
+def cudnn(case, input):
+    from benchmarks.cudnn import pooling
+
+    return pooling(case, input)
+
+
 def reduction(case, input):
     """`mean` or `amax`, where the window is the whole plane."""
     if case.family != "global":
