@@ -48,8 +48,7 @@ def test_200_image_sizes_need_at_most_12_kernels(device, last, layer):
         name, arguments = LAYERS[layer](size)
         stages = schedule(name, (4, 32, *size), arguments, device, last).forward_stages()
         templates |= {stage.kernel.template()[0] for stage in stages}
-    # Few large bins in channels-last take two passes on a GPU, with a kernel or two more.
-    assert len(templates) <= (16 if (layer, last, device) == ("adaptive 7", True, GPU) else 12)
+    assert len(templates) <= 12
 
 
 def one_of_each_kernel():
@@ -75,13 +74,12 @@ def one_of_each_kernel():
 
 @pytest.mark.parametrize("gpu", TARGETS, ids=lambda gpu: str(gpu.arch))
 def test_every_kernel_cross_compiles(gpu, monkeypatch):
-    from flashpool.unpool import _unpooler
+    from flashpool.unpooling import Unpooling, unpooler_for
 
     kernels, backend = one_of_each_kernel(), backends.backend_for(GPU)
     monkeypatch.setattr(backend, "prepare", lambda kernel: kernels.setdefault(kernel, kernel))
-    _unpooler.__wrapped__(
-        (2, 8, 4), (2, 8, 8), ((2,), (2,), (0,)), True, (torch.float16, torch.int64), backend
-    )
+    shapes = (2, 8, 4), (2, 8, 9), ((3,), (2,), (0,))
+    unpooler_for.__wrapped__(Unpooling(*shapes, True, torch.float16, torch.int64, backend))
     kinds = {type(kernel).__name__ for kernel in kernels.values()}
     assert kinds >= {
         "Tile",
@@ -91,6 +89,7 @@ def test_every_kernel_cross_compiles(gpu, monkeypatch):
         "Sparse",
         "Slide",
         "FoldBorders",
+        "Contest",
         "IfNeeded",
     }
     for kernel in kernels.values():

@@ -45,11 +45,13 @@ def test_the_last_of_equal_indices_wins_and_alone_gets_the_gradient(target, seed
 
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
 @pytest.mark.parametrize("stray", [-1, 0, 62])
-def test_indices_of_a_pool_but_for_one(target, layout, stray):
+@pytest.mark.parametrize("window", [(2, 2), (3, 2), (3, 1)])
+def test_indices_of_a_pool_but_for_one(target, layout, stray, window):
     plane = laid_out(torch.randn(2, 4, 7, 9, device=target.device), layout, None)
-    input, indices = F.max_pool2d(plane, 2, return_indices=True)
+    input, indices = F.max_pool2d(plane, *window, return_indices=True)
+    input = torch.randn_like(input)  # so that equal indices bring different values
     indices[1, 2, 1, 1] = stray or indices[1, 2, 0, 0]
-    output = fp.max_unpool2d(input.requires_grad_(), indices, 2, output_size=(7, 9))
+    output = fp.max_unpool2d(input.requires_grad_(), indices, *window, output_size=(7, 9))
     actual = output, *torch.autograd.grad(output, input, plane)
     for ours, theirs in zip(actual, expected_of(input, indices, plane, 2), strict=True):
         assert torch.equal(ours.cpu().flatten(), theirs)

@@ -1,9 +1,9 @@
-"""Max unpooling: its arguments, its kernels' launches and its gradient."""
+"""Max unpooling: its arguments, its route and its gradient."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -12,26 +12,19 @@ from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from flashpool import backend as backends
-from flashpool.arguments import INDEX_DTYPES, Size, extremes, integers, strides
+from flashpool.arguments import INDEX_DTYPES, Size, integers, strides
 from flashpool.arrays import from_array
-from flashpool.backend import DEVICE_TYPES, Backend
+from flashpool.backend import DEVICE_TYPES
 from flashpool.eager import is_bare, is_plain
 from flashpool.entry import Function, is_proxied, publish
 from flashpool.errors import PoolError, in_context
-from flashpool.kernels.base import Runtime
-from flashpool.kernels.unpool import Shortcut, Unpool, Unpooler, blank_index
+from flashpool.kernels.unpool import blank_index
 from flashpool.layout import is_channels_last, strides_in_format
-from flashpool.pool import FLOATS, LARGEST
-from flashpool.repeats import cached
+from flashpool.pool import FLOATS
 from flashpool.routing import autocasts, check_strided, through_arrays
-from flashpool.schedule import CACHED_SCHEDULES, dense
+from flashpool.schedule import dense
 from flashpool.sharded import by_shard, is_sharded
-from flashpool.stages import NARROW
-from flashpool.variants import FromIndices
-
-Geometry = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]  # size, stride and padding
-
-_MOVED_AS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+from flashpool.unpooling import Geometry, Unpooling, unpooler_for
 
 
 def max_unpool(
@@ -117,7 +110,7 @@ def _lengths(
 def _unpool(lengths: tuple[int, ...], geometry: Geometry, input: Tensor, indices: Tensor) -> Tensor:
     ours = input.device.type in DEVICE_TYPES and is_plain(input) and is_plain(indices)
     if ours and input.numel() and prod(lengths):
-        return Unpooling.apply(input, indices, lengths, geometry)
+        return _Differentiable.apply(input, indices, lengths, geometry)
     return _decomposed(lengths, input, indices)
 
 
@@ -133,60 +126,7 @@ def _decomposed(lengths: Sequence[int], input: Tensor, indices: Tensor) -> Tenso
     return torch.constant_pad_nd(values, (1, 0)).gather(-1, owners).unflatten(-1, lengths)
 
 
-@cached
-@lru_cache(CACHED_SCHEDULES)
-def _unpooler(
-    shape: tuple[int, ...],
-    output_shape: tuple[int, ...],
-    geometry: Geometry,
-    channels_last: bool,
-    dtypes: tuple[torch.dtype, torch.dtype],
-    backend: Backend,
-) -> Unpooler:
-    inputs, outputs, inner = prod(shape), prod(output_shape), shape[1] if channels_last else 1
-    if outputs > LARGEST:
-        raise PoolError(f"an output of shape {output_shape} has more than 2**60 elements")
-    slabs = prod(shape[: -len(geometry[0])]) // inner
-    sizes = Runtime(slabs), Runtime(inputs // slabs), Runtime(outputs // slabs)
-    channels = Runtime(inner) if inner > 1 else 1
-    unpool = Unpool(*sizes, channels, _MOVED_AS[dtypes[0].itemsize], dtypes[1])
-    shortcut = _shortcut(shape, output_shape, geometry, channels_last, dtypes, backend)
-    return backend.unpooler(unpool, max(inputs, outputs) >= NARROW, shortcut)
-
-
-def _shortcut(
-    shape: tuple[int, ...],
-    output_shape: tuple[int, ...],
-    geometry: Geometry,
-    channels_last: bool,
-    dtypes: tuple[torch.dtype, torch.dtype],
-    backend: Backend,
-) -> Shortcut | None:
-    """The backward of the max pool that fits these shapes, if its windows are apart."""
-    size, stride, padding = geometry
-    if any(taps > step for taps, step in zip(size, stride, strict=True)):
-        return None
-    described = (
-        output_shape,
-        strides_in_format(output_shape, channels_last),
-        dtypes[0],
-        backend.device,
-    )
-    try:
-        pool = extremes(
-            "max", len(size), size, stride, padding, 1, False, True, index_dtype=dtypes[1]
-        )
-        pooling = FromIndices(pool, *described, True, True, reports_strays=True)
-    except PoolError:
-        return None
-    if pooling.output_shape != shape or pooling.channels_last != channels_last:
-        return None
-    return lambda input, indices, output, flag: pooling.backward(
-        input, pooling.offsets(indices, flag), None, output
-    )
-
-
-class Unpooling(torch.autograd.Function):
+class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, indices: Tensor, lengths: tuple[int, ...], geometry: Geometry
@@ -194,13 +134,13 @@ class Unpooling(torch.autograd.Function):
         rank, backend = len(lengths), backends.backend_for(input.device)
         shape, last = tuple(input.shape), is_channels_last(input.shape, input.stride(), rank)
         output_shape = shape[:-rank] + lengths
-        run = _unpooler(shape, output_shape, geometry, last, (input.dtype, indices.dtype), backend)
+        described = geometry, last, input.dtype, indices.dtype, backend
+        run = unpooler_for(Unpooling(shape, output_shape, *described))
         small, large = strides_in_format(shape, last), strides_in_format(output_shape, last)
-        output, indices = (
-            backend.allocate(output_shape, large, input.dtype),
-            dense(backend, indices, small),
+        output = backend.allocate(output_shape, large, input.dtype)
+        wrong, saved = run.forward(
+            dense(backend, input, small), dense(backend, indices, small), output
         )
-        wrong, saved = run.forward(dense(backend, input, small), indices, output)
         message = f"indices must be -1 or below {prod(lengths)}, the size of an output plane"
         if input.is_cuda:
             torch._assert_async(wrong == 0, message)  # asking would wait for the device
@@ -208,12 +148,12 @@ class Unpooling(torch.autograd.Function):
             flat = indices.long()
             raise PoolError(f"{message}, got some from {flat.min()} to {flat.max()}")
         ctx.run, ctx.backend, ctx.lengths, ctx.strides = run, backend, lengths, (small, large)
-        ctx.save_for_backward(indices, saved)
+        ctx.save_for_backward(*saved)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        backend, (small, large), (indices, saved) = ctx.backend, ctx.strides, ctx.saved_tensors
+        backend, (small, large), (indices, *saved) = ctx.backend, ctx.strides, ctx.saved_tensors
         if not is_bare(gradient):
             with torch.enable_grad():
                 input = torch.zeros_like(indices, dtype=gradient.dtype, requires_grad=True)
@@ -224,6 +164,6 @@ class Unpooling(torch.autograd.Function):
             return result, None, None, None
         result = backend.allocate(tuple(indices.shape), small, gradient.dtype)
         ctx.run.backward(
-            dense(backend, gradient, large), dense(backend, indices, small), saved, result
+            dense(backend, gradient, large), result, dense(backend, indices, small), *saved
         )
         return result, None, None, None

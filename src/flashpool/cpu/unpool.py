@@ -63,12 +63,12 @@ def unpooler(backend: Backend, unpool: Unpool, wide: bool, shortcut: object) -> 
     def zeros(count: int) -> Tensor:
         return backend.allocate((count,), (1,), torch.uint8).zero_()
 
-    def forward(input: Tensor, indices: Tensor, output: Tensor) -> tuple[Tensor, None]:
+    def forward(input: Tensor, indices: Tensor, output: Tensor) -> tuple[Tensor, tuple[Tensor]]:
         wrong = zeros(1)
         deposit(input.data_ptr(), output.zero_().data_ptr(), wrong.data_ptr(), indices.data_ptr())
-        return wrong, None
+        return wrong, (indices,)
 
-    def backward(gradient: Tensor, indices: Tensor, saved: Tensor | None, result: Tensor) -> None:
+    def backward(gradient: Tensor, result: Tensor, indices: Tensor) -> None:
         marks = zeros(unpool.slabs * unpool.outputs)
         withdraw(gradient.data_ptr(), result.data_ptr(), marks.data_ptr(), indices.data_ptr())
 

@@ -7,7 +7,7 @@ never asks whether it has: the kernels look at a flag, and otherwise end at once
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import torch
@@ -15,9 +15,26 @@ from torch import Tensor
 
 from flashpool.backend import Backend
 from flashpool.gpu.machine import TritonMachine
-from flashpool.kernels.base import Kernel, Threads
-from flashpool.kernels.unpool import Shortcut, Unpool, Unpooler, UnpoolKernel, raise_flag
-from flashpool.trace import Machine, Number, Pointer, Value, ceil_div, minimum, unravel, where
+from flashpool.kernels.base import Kernel, Runtime, Threads
+from flashpool.kernels.unpool import (
+    Shortcut,
+    Unpool,
+    Unpooler,
+    UnpoolKernel,
+    blank_index,
+    raise_flag,
+)
+from flashpool.trace import (
+    Machine,
+    Number,
+    Pointer,
+    Value,
+    ceil_div,
+    minimum,
+    unravel,
+    where,
+    within,
+)
 
 # The saved operand holds two flags and then the table, at these elements of the owners' type.
 _NEEDED, _WRONG, _TABLE = 0, 1, 4
@@ -46,6 +63,26 @@ class ByInput(UnpoolKernel):
 class ByOutput(ByInput):
     def extents(self) -> list[Number]:
         return [self.unpool.slabs, self.unpool.outputs // self.width]
+
+
+@dataclass(frozen=True)
+class Contest(ByInput):
+    """Copies the indices, but blanks those that a later input of an overlapping window repeats."""
+
+    rivals: tuple[int, ...]  # how far they lie in the slab
+
+    def work(self, machine: Machine, item: list[Number]) -> None:
+        unpool, (slab, at) = self.unpool, item
+        indices = machine.pointer("input", unpool.index_dtype) + (slab * unpool.inputs + at)
+        index = indices.load(1)
+        lost = index.equals(blank_index(unpool.index_dtype))
+        for distance in self.rivals:
+            there = at + distance < unpool.inputs
+            lost |= there & (indices + distance).load(1, there).equals(index)
+        # One that is out of range must not come into range by being narrowed.
+        narrow = where(within(index.to(torch.int64), unpool.outputs), index.to(machine.index), -2)
+        target = machine.pointer("target", machine.index) + (slab * unpool.inputs + at)
+        target.store(where(lost, -1, narrow))
 
 
 @dataclass(frozen=True)
@@ -114,10 +151,11 @@ def _table_is_needed(machine: Machine) -> Value:
 
 def unpooler(backend: Backend, unpool: Unpool, wide: bool, shortcut: Shortcut | None) -> Unpooler:
     dtype, elements = torch.int64 if wide else torch.int32, unpool.slabs * unpool.outputs
-    few, many = (
-        backend.row_width(unpool.inputs, torch.int64),
-        backend.row_width(unpool.outputs, dtype),
-    )
+    if rivals := tuple(Runtime(n * unpool.inner) for n in (shortcut.rivals if shortcut else ())):
+        contest = backend.prepare(Contest(unpool, 1, rivals, wide=wide, threads=Threads(depth=2)))
+        unpool = replace(unpool, index_dtype=dtype)
+    few = backend.row_width(unpool.inputs, torch.int64)
+    many = backend.row_width(unpool.outputs, dtype)
     clear, claim, place = (
         backend.prepare(IfNeeded(kernel, wide=wide))
         for kernel in (Clear(unpool, many), Claim(unpool, few), Place(unpool, many))
@@ -128,19 +166,23 @@ def unpooler(backend: Backend, unpool: Unpool, wide: bool, shortcut: Shortcut | 
         for launch in (clear, claim):
             launch(0, 0, table.data_ptr(), indices.data_ptr())
 
-    def forward(input: Tensor, indices: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        input: Tensor, indices: Tensor, output: Tensor
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        if rivals:
+            given, indices = indices, backend.allocate(tuple(input.shape), input.stride(), dtype)
+            contest(0, indices.data_ptr(), 0, given.data_ptr())
         table = backend.allocate((_TABLE + elements,), (1,), dtype)
         flags = table[:_TABLE].zero_()
         if shortcut:
-            shortcut(input, indices, output, flags.data_ptr())
+            shortcut.run(input, indices, output, flags.data_ptr())
         else:
             flags[_NEEDED].fill_(1)
         fill(table, indices)
         place(input.data_ptr(), output.data_ptr(), table.data_ptr(), 0)
-        return flags[_WRONG], flags.clone()
+        return flags[_WRONG], (indices, flags.clone())
 
-    def backward(gradient: Tensor, indices: Tensor, flags: Tensor | None, result: Tensor) -> None:
-        assert flags is not None
+    def backward(gradient: Tensor, result: Tensor, indices: Tensor, flags: Tensor) -> None:
         table = backend.allocate((_TABLE + elements,), (1,), dtype)
         table[:_TABLE] = flags
         fill(table, indices)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,20 +15,27 @@ from torch import Tensor
 from flashpool.kernels.base import Kernel
 from flashpool.trace import Machine, Number, Pointer, Value, every, where, within
 
-# `shortcut(input, indices, output, flag)` unpools as a max pool's backward. That is right if each
-# index lies in its own window; if not, it sets the int32 at the address `flag`.
-Shortcut: TypeAlias = Callable[[Tensor, Tensor, Tensor, int], object]
+
+class Shortcut(NamedTuple):
+    """Unpooling as a max pool's backward.
+
+    `run(input, indices, output, flag)` is right if the indices differ and each lies in its own
+    window. If one does not, it sets the int32 at the address `flag`.
+    """
+
+    run: Callable[[Tensor, Tensor, Tensor, int], object]
+    rivals: tuple[int, ...]  # how many positions later the windows are that overlap an input's
 
 
 class Unpooler(NamedTuple):
     """A back end's two directions, on dense tensors.
 
     `forward(input, indices, output)` returns a flag that is set if an index is out of range, and
-    what to save; `backward(gradient, indices, saved, result)` fills the input's gradient.
+    what to save; `backward(gradient, result, *saved)` fills the input's gradient.
     """
 
-    forward: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor | None]]
-    backward: Callable[[Tensor, Tensor, Tensor | None, Tensor], None]
+    forward: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, tuple[Tensor, ...]]]
+    backward: Callable[..., None]
 
 
 @dataclass(frozen=True)
