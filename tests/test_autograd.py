@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import flashpool as fp
@@ -130,6 +131,26 @@ def test_autocast_gives_torchs_dtypes(hardware, rank):
                 getattr(library, f"{name}{rank}d")(input, *arguments) for library in (fp, F)
             )
             assert ours.dtype == theirs.dtype, name
+
+
+def test_a_known_call_notices_what_has_changed_around_it(cpu):
+    def pool(x):
+        return fp.max_pool3d(x, 2)
+
+    known, other = torch.randn(2, 1, 2, 4, 4, 4).bfloat16()
+    expected = F.max_pool3d(other, 2)
+    pool(known)
+    assert torch.equal(torch.jit.trace(pool, known)(other), expected)
+    assert torch.equal(make_fx(pool)(known)(other), expected)
+    assert torch.equal(torch.vmap(pool)(other[None])[0], expected)
+    assert torch.equal(pool((-other)._neg_view()), expected)
+    assert torch.equal(pool(other.mT), expected.mT)
+    assert pool(other.detach().requires_grad_()).requires_grad
+    with torch.autocast("cpu"):
+        assert pool(other).dtype == torch.float32
+    with forward_ad.dual_level():
+        dual = pool(forward_ad.make_dual(other, other))
+        assert torch.equal(forward_ad.unpack_dual(dual).tangent, expected)
 
 
 @each_call

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
 from torch import Tensor, is_grad_enabled
+from torch._C import _len_torch_dispatch_stack
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
@@ -47,7 +48,8 @@ def repeatable(
         return []
 
     def function(input: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(input) not in PLAIN or is_compiling() or forward_ad._current_level >= 0:
+        watched = is_compiling() or _len_torch_dispatch_stack() or forward_ad._current_level >= 0
+        if watched or type(input) not in PLAIN:
             return general(input, *args, **kwargs)
         try:
             key = input.nbytes, input.data_ptr() % ALIGNMENT, is_grad_enabled()
@@ -76,10 +78,10 @@ def repeatable(
 def _guard(input: Tensor) -> Callable[[Tensor], bool]:
     """Whether a tensor is like this one but for its values, as the dispatcher would see it now.
 
-    That covers the thread's state too: autocast, tracing, transforms and dispatch modes.
+    That covers the thread's state too: autocast, tracing and function transforms.
     """
     sizes, strides = [list(input.shape)], [list(input.stride())]
-    return TensorGuards(input, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[arg-type]
+    return TensorGuards(input, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[arg-type, misc]
 
 
 def _frozen(argument: Any) -> Any:
