@@ -109,12 +109,14 @@ def padded_call(rng):
     options = {
         "kernel_size": sizes,
         "stride": [rng.choice([1, 1, 2, size]) for size in sizes],
-        "padding": [(rng.randrange(size), rng.randrange(size)) for size in sizes],
+        "padding": [
+            rng.choice([size // 2, (rng.randrange(size), rng.randrange(size))]) for size in sizes
+        ],
         "padding_mode": rng.choice(MODES),
     }
     shape, name = (
         (2, rng.choice([1, 4]), *lengths),
-        f"{rng.choice(['avg', 'avg', 'max'])}_pool{rank}d",
+        f"{rng.choice(['avg', 'max'])}_pool{rank}d",
     )
     draws = (rng.choice(each) for each in (FLOATS, LAYOUTS[:3], ["normal", "ties", "special"]))
     return Call(name, shape, options, *draws, rng.getrandbits(30))

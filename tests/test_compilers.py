@@ -121,6 +121,22 @@ def test_only_pools_that_fuse_well_are_left_to_the_compiler(hardware, arguments,
             (3, 9, 8),
             {"kernel_size": 3, "padding": 2, "dilation": 2, "padding_mode": "reflect"},
         ),
+        Call(
+            "max_pool2d",
+            (2, 3, 9, 8),
+            {"kernel_size": 3, "stride": 1, "padding": 1, "padding_mode": "reflect"},
+            values="ties",
+        ),
+        Call(
+            "max_pool2d",
+            (2, 2, 2),
+            {
+                "kernel_size": (40, 3),
+                "stride": (40, 1),
+                "padding": (39, 2),
+                "padding_mode": "zeros",
+            },
+        ),
         Call("avg_pool1d", (3, 9), {"kernel_size": 3, "divisor_override": 2}),
         Call(
             "max_pool1d",

@@ -1,13 +1,14 @@
 """The kernels as registered operators, for `torch.compile`, `torch.export` and dispatch modes.
 
 The operators take any strides, so a compiler may choose the layout around them. That works because
-what they save is shaped like the output. Only the offsets of large windows are an opaque buffer,
-which ties the call to the `channels_last` that was traced.
+what they save is shaped like the output. Only the offsets of large or reflected windows are an
+opaque buffer, which ties the call to the `channels_last` that was traced.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -19,7 +20,7 @@ from flashpool.kernels.access import widened
 from flashpool.layout import is_channels_last, strides_in_format
 from flashpool.passes import ONE_PASS_TAPS
 from flashpool.pool import Pool
-from flashpool.schedule import Schedule, cached_schedule, dense, schedule_for
+from flashpool.schedule import CACHED_SCHEDULES, Schedule, cached_schedule, dense, schedule_for
 
 _POOL = (
     "str reduction, SymInt[] size, SymInt[] stride, SymInt[] dilation, SymInt[] padding, "
@@ -61,11 +62,16 @@ def differentiable_backward(
 
 
 def _as_pool(fields: Sequence[Any]) -> Pool:
-    return Pool._make(tuple(field) if isinstance(field, list) else field for field in fields)
+    return Pool._make((fields[0], *map(tuple, fields[1:5]), *fields[5:]))
+
+
+def _is_small(pool: Pool) -> bool:
+    return not pool.adaptive and prod(pool.size) <= ONE_PASS_TAPS
 
 
 def _is_opaque(pool: Pool) -> bool:
-    return bool(pool.extreme) and (pool.adaptive or prod(pool.size) > ONE_PASS_TAPS)
+    """Whether what the offsets mean depends on the passes, and so on the layout."""
+    return bool(pool.extreme) and (not _is_small(pool) or pool.padding_mode == "reflect")
 
 
 def _empty(like: Tensor, shape: Sequence[int], last: bool, dtype: torch.dtype | None) -> Tensor:
@@ -80,16 +86,23 @@ def _in_format(tensor: Tensor, channels_last: bool) -> Tensor:
     return _empty(tensor, tensor.shape, channels_last, tensor.dtype).copy_(tensor)
 
 
-def _new_saved(pool: Pool, input: Tensor, output_shape: Sequence[int], last: bool) -> Tensor:
-    if not _is_opaque(pool):
-        dtype = torch.uint8 if pool.extreme else widened(input.dtype)
-        return _empty(
-            input, output_shape, last, dtype if pool.reduction not in ("sum", "avg") else None
-        )
+def _saved_dtype(pool: Pool, dtype: torch.dtype) -> torch.dtype | None:
+    """Of what is saved in the shape of the output."""
+    if pool.reduction in ("sum", "avg"):
+        return None
+    return torch.uint8 if pool.extreme else widened(dtype)
+
+
+def _new_opaque(pool: Pool, input: Tensor, output_shape: Sequence[int]) -> Tensor:
+    if _is_small(pool):
+        return input.new_empty(prod(output_shape), dtype=torch.uint8)
     # The most that any split into passes saves, in arithmetic that symbolic sizes can do: an offset
     # for each result of each axis, and for each part of a window that is cut up. Half as much
     # again is for slabs that overlap.
-    shape, offsets = list(input.shape), input.numel() // 64 + 128
+    shape = list(input.shape)
+    for axis in range(-pool.rank, 0) if pool.padding_mode else ():
+        shape[axis] += sum(pool.pads(pool.rank + axis, shape[axis]))
+    offsets = prod(shape) // 64 + 128
     for axis in range(-1, -pool.rank - 1, -1):
         shape[axis] = output_shape[axis]
         offsets += prod(shape)
@@ -102,10 +115,14 @@ def _pool_fake(
 ) -> tuple[Tensor, Tensor, Tensor]:
     pool = _as_pool(fields)
     shape = pool.output_shape(input.shape, input.dtype)
-    if not (trains and _is_opaque(pool)):
+    if trains and _is_opaque(pool):
+        saved = _new_opaque(pool, input, shape)
+    else:
         channels_last = is_channels_last(input.shape, input.stride(), pool.rank)
+        saved = _empty(
+            input, shape, channels_last, _saved_dtype(pool, input.dtype) if trains else None
+        )
     output = _empty(input, shape, channels_last, input.dtype)
-    saved = _new_saved(pool, input, shape, channels_last) if trains else input.new_empty(0)
     return output, _empty(input, shape, channels_last, pool.index_dtype), saved
 
 
@@ -116,17 +133,22 @@ def _pool(
     opaque = trains and _is_opaque(pool)
     if opaque and is_channels_last(input.shape, input.stride(), pool.rank) != channels_last:
         input = _in_format(input, channels_last)
-    schedule, nothing = schedule_for(pool, input, trains), input.new_empty(0)
-    if not trains:
-        saved = schedule.new_saved()
-    else:
-        saved = _new_saved(pool, input, schedule.output_shape, schedule.channels_last)
+    schedule = schedule_for(pool, input, trains)
+    allocate = schedule.backend.allocate
+    saved: Tensor | None
+    if opaque:
+        saved = _new_opaque(pool, input, schedule.output_shape)
         assert saved.nbytes >= schedule.saved_bytes
-        if opaque:
-            saved[schedule.saved_bytes :] = 0  # equal inputs must give equal results
-    output = schedule.forward(input, saved)
-    indices = schedule.indices(saved) if pool.index_dtype else input.new_empty(0)
-    return output, indices, saved if trains and saved is not None else nothing
+        saved[schedule.saved_bytes :] = 0  # equal inputs must give equal results
+    elif trains and (dtype := _saved_dtype(pool, input.dtype)):
+        saved = allocate(schedule.output_shape, schedule.output_strides, dtype)
+    else:
+        saved = schedule.new_saved()
+    output = schedule.pooled(input, saved)
+    indices = schedule.indices(saved) if pool.index_dtype else allocate((0,), (1,), input.dtype)
+    if saved is None or not trains:
+        saved = allocate((0,), (1,), input.dtype)
+    return output, indices, saved
 
 
 def _backward_format(pool: Pool, gradient: Tensor, saved: Tensor, channels_last: bool) -> bool:
@@ -138,9 +160,14 @@ def _backward_format(pool: Pool, gradient: Tensor, saved: Tensor, channels_last:
     return is_channels_last(shaped.shape, strides, rank)
 
 
+_strides = lru_cache(CACHED_SCHEDULES)(strides_in_format)
+
+
 def _schedule(pool: Pool, like: Tensor, shape: Sequence[int], channels_last: bool) -> Schedule:
-    strides = strides_in_format(shape, channels_last)
-    return cached_schedule(pool, tuple(shape), strides, like.dtype, like.device, True, True)
+    sizes = tuple(shape)
+    return cached_schedule(
+        pool, sizes, _strides(sizes, channels_last), like.dtype, like.device, True, True
+    )
 
 
 def _as_saved(schedule: Schedule, saved: Tensor) -> Tensor:

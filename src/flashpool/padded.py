@@ -19,10 +19,13 @@ from flashpool.kernels.reductions import Extreme
 from flashpool.layout import canonical, dense_strides
 from flashpool.passes import Pass
 from flashpool.stages import Stage, Stager
+from flashpool.windows import Window
 
 
 @dataclass(frozen=True)
 class PaddedStager(Stager):
+    own_offsets: bool = True  # whether backward gets the offsets of this forward
+
     @property
     def gradient_dtype(self) -> torch.dtype:
         return widened(self.dtype)  # it is rounded once, after folding
@@ -35,15 +38,20 @@ class PaddedStager(Stager):
         return [self.stage(0, "tile", copy, alignment), *super().forward(padded, ALIGNMENT)]
 
     def backward(self) -> list[Stage]:
-        direct, windows = self._direct(), self.passes[0].windows
-        # A tile adds in the gradients of the copies if they are sums, and every input has a window.
-        covered = all(window.dilation == 1 and window.size >= window.stride for window in windows)
-        if direct and (self.pool.padding_mode == "zeros" or (covered and not self.pool.extreme)):
+        if (direct := self._direct()) and self._needs_no_fold(direct.passes[0].windows):
             return direct.backward()
         borders, _ = canonical(self.borders, dense_strides([b.length for b in self.borders]))
         padded = dense_strides([border.count for border in borders])
         fold = Fold(borders, padded, self.gradient_dtype, self.dtype)
         return [*super().backward(), self.stage(0, "fold", fold, ALIGNMENT)]
+
+    def _needs_no_fold(self, windows: Sequence[Window]) -> bool:
+        """Whether a tile on the input itself gives the copies' gradients to their inputs."""
+        if self.pool.padding_mode == "zeros":
+            return True
+        if self.pool.extreme:  # a forward tile names the input when its copy wins
+            return self.own_offsets and all(w.holds_its_copies for w in windows if w.mode)
+        return all(window.dilation == 1 and window.size >= window.stride for window in windows)
 
     def _direct(self) -> Stager | None:
         """The same pass on the input itself, if it is a tile whose windows all fit the padding."""

@@ -89,7 +89,8 @@ class Schedule:
         if len(passes) > 1 and not borders and pool.reduction != "lp":
             passes = self._in_slabs(passes)
         parts = pool, passes, divisor, self.dtype, saves, self.backend, borders
-        self.stager = stager = (PaddedStager if borders else Stager)(*parts)
+        stager = PaddedStager(*parts, not self.one_offset) if borders else Stager(*parts)
+        self.stager = stager
         if stager.saved_dtype:
             self._slab_saved = stager.saved_starts[-1] * stager.saved_dtype.itemsize
             self.saved_bytes = self._slab_saved * len(self._slabs.starts())

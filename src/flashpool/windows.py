@@ -63,6 +63,12 @@ class Window:
     def copies_edge(self) -> bool:
         return self.mode in ("replicate", "reflect")
 
+    @property
+    def holds_its_copies(self) -> bool:
+        """Whether a window that has a reflected tap has the input that it copies too."""
+        near = 2 * max(self.before, self.after) < self.size
+        return self.mode == "reflect" and self.dilation == 1 and near
+
     def source(self, position: Number) -> Number:
         """The input that a position holds, where the padding copies the edge."""
         last = self.length - 1

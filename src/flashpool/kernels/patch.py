@@ -51,6 +51,21 @@ class Patch:
         *outer, column = (origin + step for origin, step in zip(self.origin, at, strict=True))
         return [*outer, self.machine.ramp(column, self.lanes, self.run)]
 
+    def originals(self, at: Coordinates) -> list[Number]:
+        """The coordinates, but for a copy those of its input, where the window holds both."""
+        found: list[Number] = list(at)
+        for axis, (window, position) in enumerate(
+            zip(self.job.windows, self.positions(at), strict=True)
+        ):
+            count = (self.lanes - 1) * self.run + 1 if axis == len(at) - 1 else 1
+            if (
+                self.holds_inputs
+                and window.holds_its_copies
+                and not self._is_safe(axis, at[axis], count)
+            ):
+                found[axis] += window.source(position) - position
+        return found
+
     def reader(self, columns: Iterable[int]) -> Callable[[Coordinates], State]:
         """Reads the job's fields at any of these columns, with as few loads as will do."""
         runs = self._runs(sorted(set(columns)))
@@ -84,15 +99,17 @@ class Patch:
             runs.update(dict.fromkeys(wanted, (first, run)))
         return runs
 
+    def _is_safe(self, axis: int, step: int, count: int) -> bool:
+        return self.safe is not None and 0 <= step <= self.safe[axis] - count
+
     def _access(self, row: Coordinates, first: int, run: int, wanted: Number = True) -> Access:
         machine, view, at, width = self.machine, self.view, (*row, first), self.lanes * run
         masks, steps, mend = [wanted], [dot(self.origin, view.strides)], None
         for axis, (window, step) in enumerate(zip(self.job.windows, at, strict=True)):
             last, origin, stride = axis == len(row), self.origin[axis], view.strides[axis]
             count, offset = width if last else 1, step * stride
-            safe = self.safe is not None and 0 <= step <= self.safe[axis] - count
             copies = window.copies_edge and self.holds_inputs
-            if safe or not (window.pooled or last):
+            if self._is_safe(axis, step, count) or not (window.pooled or last):
                 steps.append(offset)
             elif copies and count == 1:
                 steps.append((window.source(origin + step) - origin) * stride)

@@ -47,7 +47,8 @@ class Stencil:
         def across(outer: Coordinates, inner: Coordinates) -> State:
             """At source coordinates `outer`, the fold of the later axes for results `inner`."""
             if not inner:
-                return job.enter(read(outer), source.positions(outer), _label(job, outer))
+                label = _label(job, source.originals(outer) if job.saved else outer)
+                return job.enter(read(outer), source.positions(outer), label)
             axis, step, later = len(outer), inner[0], inner[1:]
             sources, split = self.tables[axis][step], splits[axis][step]
             state = prefix(outer, sources[split:], later)
@@ -98,7 +99,7 @@ def _sources(job: Job, window: Window, at: int) -> Sources:
 
 def _copies(job: Job, window: Window, at: int) -> list[tuple[Sources, Number]]:
     """Backward: each pad that may be a copy of this input, with the outputs that then hold it."""
-    if not (job.backward and window.copies_edge):
+    if not (job.backward and window.copies_edge) or isinstance(job, Route):
         return []
     copies: list[tuple[Sources, Number]] = []
     factor = 2 if window.mode == "reflect" else 1  # how far a copy lies from its input, by depth
@@ -121,7 +122,7 @@ def _copies(job: Job, window: Window, at: int) -> list[tuple[Sources, Number]]:
     return [copy for copy in copies if copy[0]]
 
 
-def _label(job: Job, at: Sequence[int]) -> Number:
+def _label(job: Job, at: Sequence[Number]) -> Number:
     """Grows with the taps of every window that holds them, so neighbours can share a fold."""
     taps = [step // window.dilation for step, window in zip(at, job.windows, strict=True)]
     return dot(taps, job.place_values)
