@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flashpool.eager import PLAIN
 from flashpool.errors import PoolError
+from flashpool.plain import PLAIN
 from flashpool.schedule import is_ready
 
 

@@ -8,44 +8,18 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
-from torch._C._functorch import is_legacy_batchedtensor
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
 
 from flashpool.ops import differentiable_backward
+from flashpool.plain import is_bare
 from flashpool.schedule import Schedule
-
-PLAIN = (Tensor, torch.nn.Parameter)
 
 Runner: TypeAlias = Callable[[Tensor], Any]
 
 
-def is_transformed() -> bool:
-    """Whether a transform or tracer is at work that only torch's own operators can serve."""
-    return bool(
-        _are_functorch_transforms_active() or forward_ad._current_level >= 0 or _get_tracing_state()
-    )
-
-
-def is_plain(tensor: Any) -> bool:
-    """Whether the tensor is just its memory, and nothing is watching what is done with it."""
-    return (
-        type(tensor) in PLAIN
-        and not (is_compiling() or _len_torch_dispatch_stack() or is_transformed())
-        and not (tensor.is_neg() or tensor._is_zerotensor())
-    )
-
-
-def is_bare(gradient: Tensor) -> bool:
-    """Whether a backward may go straight to the kernels: it is neither batched nor recorded."""
-    return is_plain(gradient) and not (torch.is_grad_enabled() or is_legacy_batchedtensor(gradient))
-
-
 def runner(schedule: Schedule, trains: bool) -> Runner:
-    if trains:
-        return partial(_apply, schedule)
-    return partial(_with_indices, schedule) if schedule.pool.index_dtype else schedule.pooled
+    if schedule.pool.index_dtype:
+        return partial(_apply_with_indices if trains else _with_indices, schedule)
+    return partial(_apply, schedule) if trains else schedule.pooled
 
 
 def _with_indices(schedule: Schedule, input: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,21 +30,17 @@ def _with_indices(schedule: Schedule, input: Tensor) -> tuple[Tensor, Tensor]:
 class Pooling(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, schedule: Schedule, input: Tensor) -> Any:
-        ctx.schedule, saved = schedule, schedule.new_saved() if schedule.saved_bytes else None
-        output = schedule.pooled(input, saved)
-        if schedule.keeps_input:
-            ctx.save_for_backward(saved, input)
-        elif saved is not None:
-            ctx.save_for_backward(saved)
-        if schedule.pool.index_dtype is None:
-            return output
-        ctx.set_materialize_grads(False)
-        return output, schedule.indices(saved)
+        ctx.schedule = schedule
+        if not (schedule.saved_bytes or schedule.keeps_input):
+            return schedule.pooled(input)
+        saved = schedule.new_saved()
+        ctx.save_for_backward(saved, input if schedule.keeps_input else None)
+        return schedule.pooled(input, saved)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, *indices: Any) -> tuple[None, Tensor | None]:
         schedule = ctx.schedule
-        saved, input = (ctx.saved_tensors + (None, None))[:2]  # noqa: RUF005
+        saved, input = ctx.saved_tensors or (None, None)
         if gradient is None:
             return None, None
         if is_bare(gradient):
@@ -79,5 +49,15 @@ class Pooling(torch.autograd.Function):
         return None, differentiable_backward(schedule.pool, gradient, saved, input, *geometry)
 
 
+class PoolingWithIndices(Pooling):
+    @staticmethod
+    def forward(ctx: Any, schedule: Schedule, input: Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        output = Pooling.forward(ctx, schedule, input)
+        return output, schedule.indices(ctx.to_save[0] if schedule.saved_bytes else None)
+
+
 # `Function.apply` first prepares for function transforms, which never get this far.
-_apply = super(torch.autograd.Function, Pooling).apply
+_apply, _apply_with_indices = (
+    super(torch.autograd.Function, function).apply for function in (Pooling, PoolingWithIndices)
+)

@@ -8,17 +8,19 @@ opaque buffer, which ties the call to the `channels_last` that was traced.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from flashpool.backend import DEVICE_TYPES
 from flashpool.decompose import decomposed
 from flashpool.kernels.access import widened
 from flashpool.layout import is_channels_last, strides_in_format
-from flashpool.passes import ONE_PASS_TAPS
+from flashpool.passes import ONE_PASS_TAPS, SHARED_BLOCK
+from flashpool.plain import is_bare
 from flashpool.pool import Pool
 from flashpool.schedule import CACHED_SCHEDULES, Schedule, cached_schedule, dense, schedule_for
 
@@ -97,13 +99,15 @@ def _new_opaque(pool: Pool, input: Tensor, output_shape: Sequence[int]) -> Tenso
     if _is_small(pool):
         return input.new_empty(prod(output_shape), dtype=torch.uint8)
     # The most that any split into passes saves, in arithmetic that symbolic sizes can do: an offset
-    # for each result of each axis, and for each part of a window that is cut up. Half as much
+    # for each result of each axis, and for each block or part of a window. Half as much
     # again is for slabs that overlap.
     shape = list(input.shape)
     for axis in range(-pool.rank, 0) if pool.padding_mode else ():
         shape[axis] += sum(pool.pads(pool.rank + axis, shape[axis]))
     offsets = prod(shape) // 64 + 128
     for axis in range(-1, -pool.rank - 1, -1):
+        if not pool.adaptive and SHARED_BLOCK <= pool.stride[axis] < pool.size[axis]:
+            offsets += prod(shape) // 2
         shape[axis] = output_shape[axis]
         offsets += prod(shape)
     short = not pool.adaptive and prod(pool.size) <= 1 << 15
@@ -241,16 +245,22 @@ def _backward_derivative(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...
     return result, *[None] * (4 + len(pool))
 
 
-for _name, _real, _fake in (
-    ("pool", _pool, _pool_fake),
-    ("pool_backward", _backward, _backward_fake),
-    ("winners", _winners, _winners_fake),
+def _unless_bare(real: Any, general: Any, keys: Any, tensor: Tensor, *rest: Any) -> Any:
+    """Spares a compiled graph a second trip through the dispatcher, a third of its host time."""
+    return real(tensor, *rest) if is_bare(tensor) else general.call_boxed(keys, tensor, *rest)
+
+
+_library = torch.library.Library("flashpool", "IMPL")
+for _name, _real, _fake, _derivative, _keep in (
+    ("pool", _pool, _pool_fake, _pool_derivative, _keep_for_backward),
+    ("pool_backward", _backward, _backward_fake, _backward_derivative, _keep_for_double_backward),
+    ("winners", _winners, _winners_fake, None, None),
 ):
-    torch.library.impl(f"flashpool::{_name}", ("cpu", "cuda"), _real)
-    torch.library.register_fake(f"flashpool::{_name}", _fake)
-torch.library.register_autograd(
-    "flashpool::pool", _pool_derivative, setup_context=_keep_for_backward
-)
-torch.library.register_autograd(
-    "flashpool::pool_backward", _backward_derivative, setup_context=_keep_for_double_backward
-)
+    _operator = f"flashpool::{_name}"
+    torch.library.impl(_operator, DEVICE_TYPES, _real)
+    torch.library.register_fake(_operator, _fake)
+    if _derivative:
+        torch.library.register_autograd(_operator, _derivative, setup_context=_keep)
+        for _key in ("AutogradCPU", "AutogradCUDA"):
+            _kernel = partial(_unless_bare, _real, torch.library.get_kernel(_operator, _key))
+            _library.impl(_name, _kernel, _key, with_keyset=True)

@@ -14,8 +14,9 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from flashpool.backend import ALIGNMENT
-from flashpool.eager import PLAIN, Runner
+from flashpool.eager import Runner
 from flashpool.errors import PoolError
+from flashpool.plain import PLAIN
 from flashpool.schedule import CACHED_SCHEDULES, cached_schedule
 
 Cache = TypeVar("Cache")

@@ -147,7 +147,7 @@ class Schedule:
             output = self._allocate(self.output_shape, self.output_strides, self.dtype)
         if self.copies:
             input = dense(self.backend, input, self.gradient_strides)
-        self._forward(input, output, 0 if saved is None else saved.data_ptr())
+        self._forward(input, output, _address(saved))
         return output
 
     @cached_property
@@ -187,9 +187,12 @@ class Schedule:
         gradient = dense(self.backend, gradient, self.output_strides)
         if input is not None:
             input = dense(self.backend, input, self.gradient_strides)
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (saved, input)]
-        self._backward(gradient, into, *addresses)
+        self._backward(gradient, into, _address(saved), _address(input))
         return into
+
+
+def _address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def dense(backend: Backend, tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

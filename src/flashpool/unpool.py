@@ -15,11 +15,11 @@ from flashpool import backend as backends
 from flashpool.arguments import INDEX_DTYPES, Size, integers, strides
 from flashpool.arrays import from_array
 from flashpool.backend import DEVICE_TYPES
-from flashpool.eager import is_bare, is_plain
 from flashpool.entry import Function, is_proxied, publish
 from flashpool.errors import PoolError, in_context
 from flashpool.kernels.unpool import blank_index
 from flashpool.layout import is_channels_last, strides_in_format
+from flashpool.plain import is_bare, is_plain
 from flashpool.pool import FLOATS
 from flashpool.routing import autocasts, check_strided, through_arrays
 from flashpool.schedule import dense
