@@ -7,8 +7,8 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
-from flashpool.gpu.backend import programs
 from flashpool.gpu.compiler import trace
+from flashpool.gpu.launch import programs
 from flashpool.gpu.rules import GpuRules
 from flashpool.trace import evaluate
 

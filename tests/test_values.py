@@ -183,13 +183,28 @@ KERNELS = {
     "sparse": Call(
         "adaptive_max_pool2d", (1, 2, 50, 50), {"output_size": 3, "return_indices": True}
     ),
+    "shared blocks": Call(
+        "max_pool2d",
+        (2, 3, 5, 203),
+        {
+            "kernel_size": (2, 48),
+            "stride": (1, 8),
+            "padding": (0, 12),
+            "ceil_mode": True,
+            "return_indices": True,
+        },
+    ),
+    "stacked planes": Call("adaptive_max_pool2d", (5, 7, 13, 17), {"output_size": 4}),
+    "stacked slabs": Call("avg_pool1d", (5, 8, 41), {"kernel_size": 17}),
     "box": Call("avg_pool3d", (1, 2, 9, 8, 12), {"kernel_size": 7, "stride": 1, "padding": 3}),
 }
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
 @pytest.mark.parametrize("name", KERNELS)
-def test_each_kind_of_kernel_with_special_values(target, name, layout):
+def test_each_kind_of_kernel_with_special_values(target, name, layout, monkeypatch):
+    if target.name != "cpu":
+        monkeypatch.setattr("flashpool.gpu.rules.BUSY_THREADS", 64)  # as for a large input
     dtype = FLOATS[(len(name) + len(layout)) % len(FLOATS)]
     check(replace(KERNELS[name], dtype=dtype, layout=layout, values="special"), target)
 

@@ -6,8 +6,8 @@ Passes take the last axes first, which keeps torch's order among equal taps.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
-from typing import NamedTuple
+from math import gcd, prod
+from typing import NamedTuple, TypeAlias
 
 from flashpool.backend import Backend
 from flashpool.errors import PoolError
@@ -24,7 +24,11 @@ _TILE_STRIDE = 16
 _TILE_REACH = 1024
 _TILE_WHOLE_AXIS = 4  # a longer one is likely to change with the input
 
+SHARED_BLOCK = 4  # the fewest taps in a block, and windows that hold it, to be worth a pass
 _MOST_REREADS = 6  # of each input by `reduce`, before a pass per axis is cheaper
+
+
+Halves: TypeAlias = tuple[tuple[Window, ...], list[Window]]  # a first pass, and what it leaves
 
 
 class Pass(NamedTuple):
@@ -58,7 +62,12 @@ def split(
             )
         step = chosen or Pass("reduce", group, "no other algorithm takes these windows")
         left[first:] = [Window.identity(window.count) for window in left[first:]]
-        if step.algorithm == "reduce" and divisible and (cut := _cut(group, backend)):
+        if step.algorithm == "reduce" and divisible and (blocks := _blocks(group)):
+            part, rest = blocks
+            chosen = _choose(part, backend, offsets, algorithm) or step
+            step = Pass(chosen.algorithm, part, "the blocks that overlapping windows share")
+            left[first:] = rest[first:]
+        elif step.algorithm == "reduce" and divisible and (cut := _cut(group, backend)):
             part, rest = cut
             step = Pass("reduce", part, "few long windows, split to occupy every thread")
             left[first:] = rest[first:]
@@ -113,9 +122,27 @@ def _tiles(pooled: Sequence[Window], rows: bool, most_taps: int) -> bool:
     return few_rows and prod(taps) <= most_taps
 
 
-def _cut(
-    windows: tuple[Window, ...], backend: Backend
-) -> tuple[tuple[Window, ...], list[Window]] | None:
+def _blocks(windows: tuple[Window, ...]) -> Halves | None:
+    """A first pass that reads each input once, if the windows are made of blocks that they share.
+
+    Along several axes at once, blocks would not keep the order of the taps.
+    """
+    (axis, window), *more = [pair for pair in enumerate(windows) if pair[1].pooled] or [
+        (0, windows[0])
+    ]
+    block = gcd(window.size, window.stride, window.before)
+    plain = window.period == window.dilation == 1 and not window.counted
+    if more or not plain or block < SHARED_BLOCK or window.size < SHARED_BLOCK * window.stride:
+        return None
+    count = ceil_div(window.length, block)
+    size, stride, before = (n // block for n in (window.size, window.stride, window.before))
+    part, rest = list(windows), list(windows)
+    part[axis] = Window.sliding(window.length, count, block, block).clipped()
+    rest[axis] = Window.sliding(count, window.count, size, stride, 1, before)
+    return tuple(part), rest
+
+
+def _cut(windows: tuple[Window, ...], backend: Backend) -> Halves | None:
     """A first pass of shorter windows and what remains after it, if the windows are too long."""
     most = backend.most_taps(prod(window.count for window in windows), along_rows(windows))
     if most is None or prod(window.size for window in windows) < 4 * most:

@@ -1,25 +1,17 @@
-"""Launches compiled kernels on torch's current stream, without Triton's argument binder."""
+"""A GPU: the rules, with settings that tuning has found better, and its memory."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from math import prod
 
 import torch
-import triton
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from flashpool.backend import Launch, Request
-from flashpool.gpu.compiler import compile_kernel
+from flashpool.gpu import launch
 from flashpool.gpu.rules import GpuRules
 from flashpool.gpu.tuning import alternatives
 from flashpool.kernels.base import Kernel
-from flashpool.trace import ceil_div, evaluate
-
-
-def programs(kernel: Kernel) -> int:
-    block, depth, group, _ = kernel.threads
-    return int(ceil_div(prod(kernel.extents()) * group, block * depth))
 
 
 class GpuBackend(GpuRules):
@@ -48,27 +40,4 @@ class GpuBackend(GpuRules):
             self._tuned[request] = best
 
     def prepare(self, kernel: Kernel) -> Launch:
-        device, (template, integers) = self._index, kernel.template()
-        with torch.cuda.device(device):
-            target = triton.runtime.driver.active.get_current_target()
-            compiled, traced = compile_kernel(template, target, device)
-            run = compiled.run  # loads the binary
-        grid = programs(kernel)
-        parameters = evaluate(traced.parameters, integers, 64 if kernel.wide else 32)
-        current_device, current_stream = (
-            torch._C._cuda_getDevice,
-            torch._C._cuda_getCurrentRawStream,
-        )
-        # What `CompiledKernel.run` takes after the stream. The blanks are profiling hooks.
-        handles = compiled.function, compiled.packed_metadata, None, None, None
-
-        def launch(source: int, target: int, saved: int, input: int) -> None:
-            if current_device() == device:
-                stream = current_stream(device)
-                run(grid, 1, 1, stream, *handles, source, target, saved, input, *parameters)
-            else:
-                with torch.cuda.device(device):
-                    launch(source, target, saved, input)
-
-        launch.code = compiled  # type: ignore[attr-defined]
-        return launch
+        return launch.prepare(kernel, self._index)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import linecache
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import triton
@@ -16,8 +15,6 @@ from triton.compiler import ASTSource, CompiledKernel
 from flashpool.gpu.machine import TritonMachine
 from flashpool.kernels.base import OPERANDS, Kernel
 from flashpool.trace import Formula
-
-CACHED_KERNELS = 1024
 
 
 class Traced(NamedTuple):
@@ -37,11 +34,7 @@ def trace(template: Kernel, sum_of: Any = tl.sum) -> Traced:
     return Traced(scope[template.name], machine.parameters)
 
 
-@lru_cache(CACHED_KERNELS)
-def compile_kernel(
-    template: Kernel, target: GPUTarget, device: int | None = None
-) -> tuple[CompiledKernel, Traced]:
-    """A binary is loaded into one device, so the cache keeps one for each."""
+def compile_kernel(template: Kernel, target: GPUTarget) -> tuple[CompiledKernel, Traced]:
     traced = trace(template)
     function = triton.jit(traced.function)
     integer = "i64" if template.wide else "i32"

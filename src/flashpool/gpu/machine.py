@@ -79,6 +79,10 @@ def _padded(items: Sequence[Any]) -> list[Any]:
     return [*items, *[items[0]] * (ceil_power(len(items)) - len(items))]
 
 
+def stacked(extents: Sequence[Number], stack: int) -> list[Number]:
+    return [ceil_div(extents[0], stack), *extents[1:]]
+
+
 class TritonMachine(Machine):
     needs_alignment = True
 
@@ -97,10 +101,8 @@ class TritonMachine(Machine):
         # Stores come last: Triton cannot move a load above a store that might overlap it.
         body = "\n".join([*self._lines, *(f"    {line}" for line in self._stores)])
         used = sorted(set(map(int, re.findall(r"\bn(\d+)\b", body))))
-        # Triton builds a launcher for each signature, which takes as long as a kernel does.
-        spare = range(-len(used) % 8)
-        self.parameters = [self.parameters[n] for n in used] + [lambda _: 0 for _ in spare]
-        names = [*OPERANDS, *(f"n{n}" for n in used), *(f"unused{n}" for n in spare)]
+        self.parameters = [self.parameters[n] for n in used]
+        names = [*OPERANDS, *(f"n{n}" for n in used)]
         return f"def {name}({', '.join(names)}):\n{body}\n"
 
     def emit(self, op: str, dtype: torch.dtype, width: int, *operands: Any) -> str:
@@ -134,18 +136,24 @@ class TritonMachine(Machine):
         return Pointer(self.node("pointer", dtype, 1, name))
 
     def grid(self, extents: Sequence[Number]) -> Iterator[list[Number]]:
-        block, depth, group, spacing = self.threads
+        block, depth, group, spacing, stack = self.threads
         thread: Number = self._thread
         if group > 1:
             self.member = (thread // spacing) & (group - 1)
             thread = thread // (spacing * group) * spacing + (thread & (spacing - 1))
         if group == block:
             thread = 0  # so that what follows from the item is the same in every thread
-        total = prod(extents)
+        planes, stacks = extents[0], stacked(extents, stack)
+        total = prod(stacks)
         for turn in range(depth):
             item = (self._program * depth + turn) * (block // group) + thread
             self._live = item < total  # spare threads repeat the last item and store nothing
-            yield unravel(minimum(item, total - 1), extents)
+            plane, *rest = unravel(minimum(item, total - 1), stacks)
+            yield [plane, *rest]
+            for _ in range(stack - 1):
+                plane += stacks[0]
+                self._live = (item < total) & (plane < planes)
+                yield [minimum(plane, planes - 1), *rest]
 
     def range(self, start: Number, stop: Number, step: Number = 1) -> Iterator[Value]:
         # A while loop, since Triton 3.6 cannot interpret range() over a run-time value.

@@ -14,6 +14,7 @@ from flashpool.gpu.slide import Slide
 from flashpool.gpu.staged import StagedTile
 from flashpool.gpu.unpool import unpooler
 from flashpool.kernels.base import Kernel, Runtime, Threads
+from flashpool.kernels.gradients import Share
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.reduce import Reduce
 from flashpool.kernels.reductions import Linear
@@ -44,8 +45,15 @@ class GpuRules(Backend):
         return gcd(length, _vector(dtype))
 
     def tile(self, job: Job, alignment: int) -> Kernel:
-        widths = _access_widths(job, alignment)
-        along_rows = job.windows[-1].pooled
+        widths, last = _access_widths(job, alignment), job.windows[-1]
+        along_rows = last.pooled
+        # Windows this far apart share little, so a patch pays only with its vector accesses.
+        if last.stride > 2 and not any(window.mode for window in job.windows):
+            scalar = last.period > 1 or (widths[0] == 1 and len(sharing(job)) == 1)
+            if not job.backward and scalar and _fits_one_thread(job):
+                return self.reduce(job, alignment)
+            if isinstance(job, Share) and last.stride % 2 and widths[1] == 8 and sharing(job):
+                return self.spread(job, alignment)
         periods, lanes = (
             _row_patch(job, *widths) if along_rows else _channel_patch(job, gcd(*widths))
         )
@@ -61,11 +69,13 @@ class GpuRules(Backend):
 
     def reduce(self, job: Job, alignment: int) -> Kernel:
         *outer, last = job.windows
+        if _fits_one_thread(job):
+            sizes = tuple(window.size for window in job.windows)
+            threads = Threads(stack=_stack(job, 2 if prod(sizes) <= 16 else 1))
+            return Reduce(with_free_windows(job), 1, sizes, prod(sizes), threads=threads)
         width, realign = _reduce_loads(job, alignment)
         loads = [*(w.size for w in outer), ceil_div(last.size + (width - 1) * realign, width)]
         total = prod(loads)
-        if total <= 16 and width == 1 and last.period > 1:
-            return Reduce(with_free_windows(job), width, tuple(loads), total)
         items = prod(job.target.extents) // (1 if last.pooled else width)
         group = _group(last, total, items)
         spacing = 1 if last.pooled or group == 1 else min(8, ceil_power(last.length // width))
@@ -81,15 +91,21 @@ class GpuRules(Backend):
         *outer, last = job.windows
         width = self.row_width(last.length, job.writes)
         widest = self.row_width(prod(job.target.extents), job.writes)
-        wraps = last.pooled and 4 * width <= widest <= last.length
+        # Without vectors, many planes share the cost of finding an input's windows.
+        scalars = _stack(job, 16 // width, width) >= 4 and (width > 1 or last.size < 16)
+        wraps = last.pooled and 4 * width <= widest <= last.length and not scalars
         width = widest if wraps else width
         covers = [*(window.most_covers() for window in outer), last.most_covers(width)]
         if not last.pooled or (last.is_partition() and last.size % width == 0 and not wraps):
             covers[-1] = 1
-        fixed = tuple(n if n <= 2 else Runtime(n) for n in covers)
-        depth = 2 if prod(covers) * (1 + wraps) <= 2 else 1
-        free, threads = with_free_windows(job), Threads(depth=depth)
-        return Spread(free, width, fixed, wraps, threads=threads, preloads=_preloads(job))
+        visits = prod(covers) * (1 + wraps)
+        stack = 4 if wraps or (width > 2 and not last.pooled) else 16 // width
+        stack = _stack(job, stack, width) if (visits > 2 or width <= 2) and prod(covers) <= 8 else 1
+        fixed = tuple(n if n <= 2 or stack > 1 else Runtime(n) for n in covers)
+        slab = 0 if not wraps else width if stack > 1 else Runtime(job.target.extents[0])
+        threads = Threads(depth=2 if visits <= 2 and stack == 1 else 1, stack=stack)
+        free = with_free_windows(job)
+        return Spread(free, width, fixed, slab, threads=threads, preloads=_preloads(job))
 
     def slide(self, job: Job, alignment: int) -> Kernel:
         axis, window = job.first_pooled()
@@ -195,6 +211,22 @@ def _preloads(job: Job) -> bool:
     return (
         job.backward and 8 * source <= target and 1 << 15 < source * job.reads.itemsize <= 8 << 20
     )
+
+
+def _fits_one_thread(job: Job) -> bool:
+    """Whether these are many short windows along rows, each best read tap by tap."""
+    last = job.windows[-1]
+    return (
+        last.pooled and last.count > 1 and last.size < 8 and prod(w.size for w in job.windows) <= 36
+    )
+
+
+def _stack(job: Job, most: int, width: int = 1) -> int:
+    """Planes for each thread: as many as leave few threads idle, and enough for the GPU."""
+    planes, items = job.windows[0], prod(job.target.extents) // width
+    if planes.pooled or len(job.windows) == 1:
+        return 1
+    return floor_power(max(min(most, planes.count // 8, 2 * items // BUSY_THREADS), 1))
 
 
 def _group(last: Window, loads: int, items: int) -> int:

@@ -34,4 +34,5 @@ def alternatives(job: Job, alignment: int, kernel: Kernel) -> Iterator[Kernel]:
                 shared = Threads(max(128, group * threads.spacing), 1, group, threads.spacing)
                 yield replace(kernel, unroll=unroll, threads=shared)
     elif isinstance(kernel, Spread):
-        yield from (replace(kernel, threads=Threads(depth=depth)) for depth in (1, 2, 4))
+        for depth, stack in ((1, 1), (2, 1), (4, 1), (1, 2), (1, 4), (1, 8)):
+            yield replace(kernel, threads=Threads(depth=depth, stack=stack))

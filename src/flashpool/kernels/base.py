@@ -28,9 +28,10 @@ class Threads(NamedTuple):
     """How a GPU's threads share the work items. A CPU needs only the defaults."""
 
     block: int = 128  # threads in a program
-    depth: int = 1  # work items per thread, with their loads in flight together
+    depth: int = 1  # work items (or stacks) per thread, with their loads in flight together
     group: int = 1  # threads that share a work item
     spacing: int = 1  # between a group's threads; those in between take the next items
+    stack: int = 1  # work items per thread that differ only in their plane, and share its geometry
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def with_fixed_windows(job: Job) -> Job:
 
 def with_free_windows(job: Job) -> Job:
     windows = [free_window(window) for window in job.windows]
-    if any(window.period > 1 for window in windows):
+    if any(w.period > 1 or (w.counted == (0, 0) and w.before == 0) for w in windows):  # bins
         windows = [replace(w, period=Runtime(w.period)) if w.pooled else w for w in windows]
     return _specialise(job, windows, {1})
 

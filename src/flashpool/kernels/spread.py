@@ -30,33 +30,37 @@ from flashpool.windows import Window, follow
 class Spread(JobKernel):
     width: int  # inputs per thread, along the last axis
     covers: tuple[int, ...]  # the most windows that meet those inputs, along each axis
-    wraps: bool = False  # whether they may run on into the next row, so as to be aligned
+    # If set, they may run on into the next row, so as to be aligned. The grid is then flat within
+    # slabs of this many planes, which are a whole number of vectors.
+    slab: int = 0
 
     def extents(self) -> list[Number]:
-        *outer, last = self.job.target.extents
-        return (
-            [prod([*outer, last]) // self.width]
-            if self.wraps
-            else [*outer, ceil_div(last, self.width)]
-        )
+        extents = self.job.target.extents
+        if self.slab == 0:
+            return [*extents[:-1], ceil_div(extents[-1], self.width)]
+        return [ceil_div(extents[0], self.slab), self.slab * prod(extents[1:]) // self.width]
 
     def work(self, machine: Machine, item: list[Number]) -> None:
         job, width, target = self.job, self.width, self.job.target
         item[-1] = item[-1] * width
         total = Variable(job.nothing(machine, width))
-        if self.wraps:
-            below = unravel(item[0] + (width - 1), target.extents)
-            below[-1] -= width - 1
-            self.collect(machine, unravel(item[0], target.extents), total, True)
-            self.collect(machine, below, total, below[-1] < 0)
-            job.store(Access(machine, item, width, True), total.get())
-        else:
+        if self.slab == 0:
             self.collect(machine, item, total, True)
-            inside = machine.inside(item[-1], width, target.extents[-1])
-            job.store(
-                Access(machine, [dot(item, target.strides)], width, inside, self.ahead[1]),
-                total.get(),
+            first, inside = (
+                dot(item, target.strides),
+                machine.inside(item[-1], width, target.extents[-1]),
             )
+        else:
+            here, below = (unravel(item[1] + lane, target.extents) for lane in (0, width - 1))
+            here[0], below[0] = (at[0] + item[0] * self.slab for at in (here, below))
+            below[-1] -= width - 1
+            first, inside = (
+                item[0] * self.slab * target.strides[0] + item[1],
+                here[0] < target.extents[0],
+            )
+            self.collect(machine, here, total, inside)
+            self.collect(machine, below, total, inside & (below[-1] < 0))
+        job.store(Access(machine, [first], width, inside, self.ahead[1]), total.get())
 
     def collect(self, machine: Machine, at: list[Number], total: Variable, wanted: Number) -> None:
         """Adds what the inputs from `at` on get from each window that holds them."""
@@ -93,7 +97,7 @@ class Spread(JobKernel):
 
     def _holds(self, machine: Machine, window: Window, output: Number, position: Number) -> Number:
         start, stop = window.start(output), window.stop(output)
-        if self.wraps:  # lanes beyond the row's ends belong to other rows
+        if self.slab != 0:  # lanes beyond the row's ends belong to other rows
             start, stop = maximum(start, 0), minimum(stop, window.length)
         return within(machine.ramp(position - start, self.width), stop - start)
 

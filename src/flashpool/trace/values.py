@@ -159,7 +159,8 @@ def unravel(flat: Number, extents: Sequence[Number]) -> list[Number]:
 
 
 def dot(coordinates: Sequence[Number], strides: Sequence[Number]) -> Number:
-    pairs = zip(coordinates, strides, strict=True)
+    """The last axes are added first, so that planes share their partial sums."""
+    pairs = [*zip(coordinates, strides, strict=True)][::-1]
     return sum(at * stride for at, stride in pairs if isinstance(at, Value) or at)
 
 
