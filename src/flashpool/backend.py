@@ -48,12 +48,16 @@ class Backend(ABC):
         """Compiles the kernel, unless one that differs only in run-time integers has been."""
 
     @abstractmethod
-    def slide_sizes(self, along_rows: bool) -> range:
+    def slide_sizes(self, along_rows: bool, offsets: bool) -> range:
         """The window sizes for which `slide` is the best kernel."""
 
     @abstractmethod
     def most_taps(self, outputs: int, along_rows: bool) -> int | None:
         """Where so few windows would leave the device idle: the taps to split them into."""
+
+    def takes_rows_apart(self, windows: Sequence[Window]) -> bool:
+        """Whether these windows, too large for a tile, are faster with a pass for the last axis."""
+        return False
 
     def choose(self, request: Request) -> Kernel:
         return getattr(self, request.algorithm)(request.job, request.alignment)

@@ -90,7 +90,7 @@ def _choose(
 ) -> Pass | None:
     pooled, rows = [window for window in windows if window.pooled], along_rows(windows)
     rereads = prod(window.size * window.count / window.length for window in pooled)
-    sizes = backend.slide_sizes(rows)
+    sizes = backend.slide_sizes(rows, offsets)
     slides = len(pooled) == 1 and _slides(pooled[0]) and pooled[0].size < sizes.stop
     tiles = _tiles(pooled, rows, backend.tile_taps) and (not offsets or rereads <= ONE_PASS_TAPS)
     if forced:
@@ -100,7 +100,8 @@ def _choose(
         return Pass("slide", windows, "a long window at stride 1")
     if tiles:
         return Pass("tile", windows, "small windows fit in registers")
-    if rereads <= _MOST_REREADS:
+    apart = rows and len(pooled) > 1 and backend.takes_rows_apart(windows)
+    if rereads <= _MOST_REREADS and not apart:
         return Pass("reduce", windows, "large or uneven windows that overlap little")
     return None
 

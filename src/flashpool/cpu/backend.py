@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from math import isqrt, prod
 
 import torch
 
-from flashpool.backend import Backend, Launch
+from flashpool.backend import Backend, Launch, Request
 from flashpool.cpu import launch
 from flashpool.cpu.host import Host
 from flashpool.cpu.slide import Slide
+from flashpool.cpu.transposed import Transposed, most_planes, planes_in_scratch, planes_last
 from flashpool.cpu.unpool import unpooler
+from flashpool.cpu.walk import Walk
 from flashpool.kernels.base import Kernel, Runtime
-from flashpool.kernels.jobs import Job
+from flashpool.kernels.jobs import Job, JobKernel
 from flashpool.kernels.reduce import Reduce
 from flashpool.kernels.reductions import Extreme
 from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Spread
 from flashpool.kernels.tile import Tile, edges, fitted, sharing, steps
-from flashpool.trace import ceil_div
+from flashpool.trace import ceil_div, floor_power
+from flashpool.windows import Window
 
 # How far ahead kernels prefetch. Several short rows at once defeat the hardware's prefetcher.
 AHEAD_BYTES = 4096
+_SHORT_TAPS = 12  # along a row; fewer leave most lanes idle if they share one window
 
 
 class CpuBackend(Backend):
@@ -39,8 +44,9 @@ class CpuBackend(Backend):
     def prepare(self, kernel: Kernel) -> Launch:
         return launch.prepare(kernel, self.host)
 
-    def slide_sizes(self, along_rows: bool) -> range:
-        return range(12, 4097)  # the scratch of a longer window would crowd a thread's stack
+    def slide_sizes(self, along_rows: bool, offsets: bool) -> range:
+        """The scratch of a longer window would crowd a thread's stack."""
+        return range(7 if along_rows and not offsets else 12, 4097)
 
     def most_taps(self, outputs: int, along_rows: bool) -> int | None:
         if along_rows:
@@ -55,6 +61,27 @@ class CpuBackend(Backend):
         ):
             registers //= 2
         return next((n for n in (full // 4, full // 2) if n >= max(length, 4)), full * registers)
+
+    def takes_rows_apart(self, windows: Sequence[Window]) -> bool:
+        """Short windows are transposed, which a row allows where a plane is too large."""
+        pooled, lanes = [w for w in windows if w.pooled], self.row_width(1 << 10, torch.float32)
+        planes = prod(window.count for window in windows if not window.pooled)
+        whole = min(planes, planes_in_scratch(pooled, 4)) >= lanes
+        return (
+            pooled[-1].size < _SHORT_TAPS
+            and not whole
+            and planes_in_scratch(pooled[-1:], 4) >= lanes
+        )
+
+    def choose(self, request: Request) -> Kernel:
+        job, square = request.job, self.row_width(1 << 10, request.job.dtype)
+        registers = min(_across_planes(request, square), most_planes(job) // square)
+        if not registers:
+            return super().choose(request)
+        lanes = square * floor_power(registers)
+        inner = super().choose(request._replace(job=planes_last(job, lanes)))
+        assert isinstance(inner, JobKernel)
+        return Transposed(with_free_windows(job), replace(inner, ahead=(0, 0)), lanes, square)
 
     def tile(self, job: Job, alignment: int) -> Kernel:
         last, periods = job.windows[-1], [1] * len(job.windows)
@@ -97,6 +124,9 @@ class CpuBackend(Backend):
             ahead = _next_strip(job, width)
         loads = [*(window.size for window in outer), ceil_div(last.size, width)]
         total = prod(loads)
+        long_rows = last.pooled and (loads[-1] >= 16 or total == loads[-1])
+        if max(loads) <= 256 and not long_rows:
+            return Walk(with_free_windows(job), width, (), 1, ahead=(Runtime(ahead), 0))
         # A max waits longer for the one before than a sum does, so it needs more side by side.
         unroll = (
             1
@@ -127,6 +157,24 @@ class CpuBackend(Backend):
             stretch = window.size * ceil_div(32, window.size)
             ahead = lanes, lanes
         return Slide(with_fixed_windows(job), axis, lanes, stretch, ahead=ahead)
+
+
+def _across_planes(request: Request, lanes: int) -> int:
+    """The registers to fill with planes, or 0 where lanes along a row do better."""
+    algorithm, job, last = request.algorithm, request.job, request.job.windows[-1]
+    if not last.pooled or prod(window.length for window in job.windows[1:]) < lanes:
+        return 0
+    if algorithm == "tile":
+        across = ceil_div(last.count, last.period)
+        filled = across / (ceil_div(across, lanes) * lanes)
+        return filled <= 0.5 or (filled < 0.7 and last.size >= 5) or last.stride > 10
+    if algorithm == "slide":
+        return 2 * (last.length < 8 * lanes)
+    if algorithm == "reduce":
+        one_row = len(job.windows) == 2 and last.size < (2 * lanes if job.saved else lanes + 4)
+        return last.size < _SHORT_TAPS or one_row
+    # Spread works out each input's windows anew, and needs many planes to share that.
+    return 4 * (algorithm == "spread" and last.size < _SHORT_TAPS)
 
 
 def _elements(dtype: torch.dtype) -> int:

@@ -117,14 +117,21 @@ class Instructions:
     def _slice(self, dtype: torch.dtype, width: int, value: Value, first: int) -> ir.Value:
         return self.shuffle(value.ref, value.ref, range(first, first + width))
 
+    def _shuffle(self, dtype: torch.dtype, width: int, *operands: Any) -> ir.Value:
+        *values, picks = operands
+        return self._pick(values, picks)
+
     def _weave(self, dtype: torch.dtype, width: int, *phases: Value) -> ir.Value:
-        parts = [self._as_vector(phase) for phase in phases]
+        lanes, period = phases[0].width, len(phases)
+        return self._pick(phases, [i % period * lanes + i // period for i in range(width)])
+
+    def _pick(self, values: Sequence[Value], picks: Sequence[int]) -> ir.Value:
+        """Elements of the values, counted as if those stood in a row."""
+        parts = [self._as_vector(value) for value in values]
         while len(parts) > 2:
             parts += parts[-1:] * (len(parts) % 2)
             pairs = zip(parts[::2], parts[1::2], strict=True)
             parts = [self.shuffle(a, b, range(2 * a.type.count)) for a, b in pairs]
-        lanes, period = phases[0].width, len(phases)
-        picks = [i % period * lanes + i // period for i in range(width)]
         return self.shuffle(parts[0], parts[1], picks)
 
     def _as_vector(self, value: Value) -> ir.Value:

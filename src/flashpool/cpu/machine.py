@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from flashpool.trace import (
     Pointer,
     Value,
     Variable,
+    is_one,
     maximum,
     minimum,
     unravel,
@@ -45,6 +47,7 @@ class LlvmMachine(Machine):
         self._instructions = Instructions(self._builder, host)
         self._memory = MaskedMemory(self._instructions)
         self._places: dict[Value, tuple[Number, ...]] = {}  # a tensor's span, and steps into it
+        self._redirected: dict[str, Pointer] = {}
         self._operands = {name: self._argument(i, POINTER) for i, name in enumerate(OPERANDS)}
 
     def finish(self) -> str:
@@ -61,7 +64,14 @@ class LlvmMachine(Machine):
         return self._argument(len(OPERANDS) + number, I64)
 
     def pointer(self, name: str, dtype: torch.dtype) -> Pointer:
-        return Pointer(self.node("pointer", dtype, 1, name))
+        return self._redirected.get(name) or Pointer(self.node("pointer", dtype, 1, name))
+
+    @contextmanager
+    def redirected(self, operands: dict[str, Pointer]) -> Iterator[None]:
+        """What is traced within finds these operands elsewhere."""
+        self._redirected = operands
+        yield
+        self._redirected = {}
 
     def node(self, op: str, dtype: torch.dtype, width: int, *operands: Any) -> Value:
         value = super().node(op, dtype, width, *operands)
@@ -84,6 +94,15 @@ class LlvmMachine(Machine):
             first = number * row
             for column in self.range(begin - minimum(begin, first), minimum(end - first, row)):
                 yield [*map(self._opaque, outer), self._opaque(column)]
+
+    def loops(self, extents: Sequence[Number]) -> Iterator[list[Number]]:
+        """Nested loops over a whole grid."""
+        if not extents:
+            yield []
+            return
+        for first in [0] if is_one(extents[0]) else self.range(0, extents[0]):
+            hidden = self._opaque(first)
+            yield from ([hidden, *rest] for rest in self.loops(extents[1:]))
 
     def _opaque(self, counter: Number) -> Number:
         """Hidden from LLVM's strength reduction, which can spend a second on a tile's addresses."""
@@ -115,13 +134,15 @@ class LlvmMachine(Machine):
         return within(self.ramp(first, width), extent)
 
     def halves(self, value: Value) -> tuple[Value, Value]:
-        half = value.width // 2
-        low, high = (self.node("slice", value.dtype, half, value, first) for first in (0, half))
+        low, high = self._slices(value, value.width // 2)
         return low, high
 
     def load(self, address: Value, mask: Number, other: Value) -> Value:
         if mask is True:
             loaded = self._builder.load(address.ref, typ=other.ref.type, align=1)
+        elif pieces := self._pieces(address, mask, other):
+            loaded = [self.load(*piece) for piece in pieces]
+            return self.node("shuffle", other.dtype, other.width, *loaded, range(other.width))
         else:
             readable = self._readable(address, other.width)
             loaded = self._memory.load(
@@ -132,6 +153,9 @@ class LlvmMachine(Machine):
     def store(self, address: Value, value: Value, mask: Number) -> None:
         if mask is True:
             self._builder.store(value.ref, address.ref, align=1)
+        elif pieces := self._pieces(address, mask, value):
+            for at, wanted, part in pieces:
+                self.store(at, part, wanted)
         else:
             self._memory.store(address.ref, mask.ref, value)
 
@@ -166,6 +190,18 @@ class LlvmMachine(Machine):
 
     def write(self, cell: Value, value: Value) -> None:
         self.store(cell, value, True)
+
+    def _slices(self, value: Value, width: int) -> list[Value]:
+        firsts = range(0, value.width, width)
+        return [self.node("slice", value.dtype, width, value, first) for first in firsts]
+
+    def _pieces(self, address: Value, mask: Value, value: Value) -> list[tuple[Value, ...]]:
+        """An access in powers of two, if it is not one: LLVM would pad its mask bit by bit."""
+        if (width := value.width & -value.width) == value.width:
+            return []
+        addresses = [(Pointer(address) + first).address for first in range(0, value.width, width)]
+        masks = self._slices(mask, width) if mask.width > 1 else [mask] * len(addresses)
+        return [*zip(addresses, masks, self._slices(value, width), strict=True)]
 
     def _lanes(self, mask: Value, width: int) -> Value:
         """Not a broadcast: LLVM 22 sets too many bits in that mask for fewer than 16 bytes."""

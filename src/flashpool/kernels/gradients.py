@@ -32,15 +32,16 @@ class Share(Linear):
 
     exponent: float = 1
 
+    @property
+    def reads_input(self) -> bool:
+        return self.exponent != 1
+
     def load(self, access: Access) -> State:
         gradient = access.load("source", self.reads)
         return (gradient if self.saved is None else gradient * access.load("saved", self.saved),)
 
     def enter(self, fields: State, positions: Sequence[Number], label: Number) -> State:
         return (self.divide(fields[0], [*self.divisors(positions), self.divisor]) * self.gain,)
-
-    def narrowed(self, fields: State) -> State:
-        return super().narrowed(fields) if self.exponent == 1 else fields
 
     def store(self, access: Access, fields: State) -> None:
         (total,) = fields
@@ -58,6 +59,10 @@ class Route(Job):
 
     absolute: bool = False
 
+    @property
+    def reads_input(self) -> bool:
+        return self.absolute
+
     def load(self, access: Access) -> State:
         assert self.saved is not None
         winner = access.load("saved", self.saved)
@@ -72,9 +77,6 @@ class Route(Job):
         """`enter` and `combine` at once, which is one predicated addition."""
         gradient, winner = fields
         return (where(every(winner.equals(label), held), total[0] + gradient, total[0]),)
-
-    def narrowed(self, fields: State) -> State:
-        return fields if self.absolute else super().narrowed(fields)
 
     def store(self, access: Access, fields: State) -> None:
         (total,) = fields

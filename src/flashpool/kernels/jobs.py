@@ -70,6 +70,11 @@ class Job(ABC):
         return 0
 
     @property
+    def reads_input(self) -> bool:
+        """Whether a backward needs the forward's input."""
+        return False
+
+    @property
     def place_values(self) -> tuple[Number, ...]:
         """What one tap along each axis adds to a label."""
         return dense_strides([window.size for window in self.windows])
@@ -104,6 +109,8 @@ class Job(ABC):
 
     def narrowed(self, fields: State) -> State:
         """The fields in the dtypes that they are stored in, unless `store` still computes."""
+        if self.reads_input:
+            return fields
         dtypes = (torch.uint8 if self.writes == torch.bool else self.writes, self.saved)
         return tuple(value.to(dtype) for value, dtype in zip(fields, dtypes, strict=False) if dtype)
 

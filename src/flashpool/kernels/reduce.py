@@ -43,7 +43,7 @@ class Reduce(JobKernel):
         job, along_taps = self.job, self.job.windows[-1].pooled
         lanes = 1 if along_taps else self.width
         item[-1] = item[-1] * lanes
-        state = self._fold(machine, lambda number: self._load(machine, item, number))
+        state = self.fold(machine, item)
         if along_taps:
             state = job.relabel(state, machine.ramp(0, self.width))
             while state[0].width > 1:
@@ -55,14 +55,15 @@ class Reduce(JobKernel):
         access = Access(machine, [dot(item, job.target.strides)], lanes, mask)
         job.store(access, job.leave(state, item, 0))
 
-    def _fold(self, machine: Machine, load: Callable[[Number], State]) -> State:
+    def fold(self, machine: Machine, item: list[Number]) -> State:
         """This thread's share of the loads, combined in order."""
         job, group, total = self.job, self.threads.group, prod(self.loads)
         nothing = job.nothing(machine, self.width)
 
         def trip(first: Number) -> State:
             numbers = [first + machine.member + each * group for each in range(self.unroll)]
-            return _tree(job, [load(number) for number in numbers if (number < total) is not False])
+            numbers = [number for number in numbers if (number < total) is not False]
+            return _tree(job, [self._load(machine, item, number) for number in numbers])
 
         def loop(start: Number, stop: Number, step: Number, body: Callable[..., State]) -> State:
             state = Variable(nothing)

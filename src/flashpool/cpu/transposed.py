@@ -1,0 +1,126 @@
+"""Planes side by side in the lanes, for rows too short or windows too uneven to fill a vector.
+
+A thread copies a few planes into its scratch with the planes as the fastest axis, runs a
+channels-last kernel there, and copies the results back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+from flashpool.cpu.machine import LlvmMachine
+from flashpool.kernels.access import Access, widened
+from flashpool.kernels.gradients import Runs
+from flashpool.kernels.jobs import Job, JobKernel, View
+from flashpool.layout import dense_strides
+from flashpool.trace import Machine, Number, Pointer, Value, ceil_div, minimum
+from flashpool.windows import Window
+
+SCRATCH_BYTES = 512 << 10  # for a thread's planes of the source and of the target together
+
+
+@dataclass(frozen=True)
+class Transposed(JobKernel):
+    """The job's first axis counts the planes, each of which is dense.
+
+    The last work item steps back to end with the planes.
+    """
+
+    inner: JobKernel  # for `planes_last` of the job
+    lanes: int
+    square: int  # the side of the blocks that are transposed in registers
+
+    def extents(self) -> list[Number]:
+        return [ceil_div(self.job.windows[0].count, self.lanes)]
+
+    def work(self, machine: Machine, item: list[Number]) -> None:
+        assert isinstance(machine, LlvmMachine)
+        job = self.job
+        first = minimum(item[0] * self.lanes, job.windows[0].count - self.lanes)
+        read, written = {"source": job.reads}, {"target": job.writes}
+        if job.saved:
+            (read if job.backward else written)["saved"] = job.saved
+        room = SCRATCH_BYTES // job.dtype.itemsize + self.square * self.lanes
+        scratch = {name: machine.scratch(widened(t), room) for name, t in (read | written).items()}
+        for name, dtype in read.items():
+            for rows, columns in self._blocks(machine, job.source, first, scratch[name]):
+                values = _transpose([row.load(name, dtype) for row in rows])
+                for column, value in zip(columns, values, strict=True):
+                    column.store(value)
+        with machine.redirected(scratch):
+            self.inner.begin(machine)
+            for part in machine.loops(self.inner.extents()):
+                self.inner.work(machine, part)
+        for name, dtype in written.items():
+            for rows, columns in self._blocks(machine, job.target, first, scratch[name]):
+                values = _transpose([column.load(self.square) for column in columns])
+                for row, value in zip(rows, values, strict=True):
+                    row.store(name, dtype, value)
+
+    def _blocks(
+        self, machine: LlvmMachine, view: View, first: Number, scratch: Pointer
+    ) -> Iterator[tuple[list[Access], list[Pointer]]]:
+        """A loop over squares: their rows in a tensor, and their columns in the scratch."""
+        side, (_, *plane), stride = self.square, view.extents, view.strides[0]
+        positions, ahead = prod(plane), self.lanes * stride
+        for group, block in machine.loops([self.lanes // side, ceil_div(positions, side)]):
+            lane, at = group * side, block * side
+            inside = machine.inside(at, side, positions)
+            corner = (first + lane) * stride + at
+            yield (
+                [Access(machine, [corner, i * stride], side, inside, ahead) for i in range(side)],
+                [scratch + (at * self.lanes + lane) + i * self.lanes for i in range(side)],
+            )
+
+
+def most_planes(job: Job) -> int:
+    """How many the job has and the scratch holds; 0 if it cannot be transposed."""
+    planes, *plane = job.windows
+    if planes.pooled or isinstance(job, Runs) or job.reads_input or not job.dtype.is_floating_point:
+        return 0
+    if job.strides[1:] != dense_strides(job.source.extents)[1:]:
+        return 0
+    return min(planes.count, planes_in_scratch(plane, job.dtype.itemsize))
+
+
+def planes_in_scratch(plane: Sequence[Window], itemsize: int) -> int:
+    positions = prod(w.length for w in plane) + prod(w.count for w in plane)
+    return SCRATCH_BYTES // (positions * itemsize)
+
+
+def planes_last(job: Job, lanes: int) -> Job:
+    """The job on the scratch."""
+    windows = (*job.windows[1:], Window.identity(lanes))
+    strides = dense_strides([*job.source.extents[1:], lanes])
+    reads, writes = widened(job.reads), widened(job.writes)
+    return replace(job, windows=windows, strides=strides, reads=reads, writes=writes)
+
+
+def _transpose(rows: list[Value]) -> list[Value]:
+    """First within blocks of 16 bytes and then the blocks, as those shuffles are the cheapest."""
+    side = len(rows)
+    block = min(16 // rows[0].dtype.itemsize, side)
+    zipped = [i // block * block + i % block // 2 + i % 2 * side for i in range(side)]
+    unzipped = [i // block * 2 * block + i % block for i in range(side)]
+    for first in range(0, side, block):
+        part = rows[first : first + block]
+        for _ in range(block.bit_length() - 1):
+            pairs = zip(part[: block // 2], part[block // 2 :], strict=True)
+            part = [_pick(pair, zipped, shift) for pair in pairs for shift in (0, block // 2)]
+        rows[first : first + block] = part
+    for first in range(block):
+        part = rows[first::block]
+        for _ in range(len(part).bit_length() - 1):
+            pairs = zip(part[::2] * 2, part[1::2] * 2, strict=True)
+            part = [
+                _pick(pair, unzipped, block * (2 * i >= len(part))) for i, pair in enumerate(pairs)
+            ]
+        rows[first::block] = part
+    return rows
+
+
+def _pick(pair: tuple[Value, Value], picks: list[int], shift: int) -> Value:
+    picked = tuple(pick + shift for pick in picks)
+    return pair[0].machine.node("shuffle", pair[0].dtype, len(picks), *pair, picked)
