@@ -57,7 +57,7 @@ def one_of_each_kernel():
         ("max_pool2d_with_indices", (2, 8, 16, 16), (2,), {}),
         ("max_pool2d", (2, 8, 15, 15), (2,), {}),
         ("avg_pool2d", (2, 8, 16, 16), (3, 2, 1), {"padding_mode": "reflect"}),
-        ("max_pool1d", (2, 8, 16), (3, 2, 1), {"padding_mode": "reflect"}),
+        ("max_pool1d", (2, 8, 16), (3, 2, 2), {"padding_mode": "reflect"}),
         ("adaptive_max_pool2d", (1, 8, 64, 64), (1,), {}),
         ("lp_pool2d", (2, 8, 7, 7), (1.7, 7), {}),
         ("max_pool1d", (2, 8, 600), (300, 1), {}),

@@ -196,6 +196,23 @@ KERNELS = {
     ),
     "stacked planes": Call("adaptive_max_pool2d", (5, 7, 13, 17), {"output_size": 4}),
     "stacked slabs": Call("avg_pool1d", (5, 8, 41), {"kernel_size": 17}),
+    "few channels": Call(
+        "avg_pool2d",
+        (2, 3, 9, 16),
+        {"kernel_size": (3, 5), "stride": 1, "padding": (1, 2), "count_include_pad": False},
+    ),
+    "few channels, max": Call(
+        "max_pool2d",
+        (2, 5, 9, 11),
+        {"kernel_size": 3, "stride": (2, 1), "padding": 2, "dilation": 2, "return_indices": True},
+    ),
+    "small planes": Call(
+        "max_pool2d", (3, 23, 7, 7), {"kernel_size": 3, "stride": 1, "padding": 1}
+    ),
+    "rows apart": Call(
+        "adaptive_max_pool2d", (1, 2, 40, 90), {"output_size": (17, 29), "return_indices": True}
+    ),
+    "odd stride": Call("avg_pool1d", (1, 2, 301), {"kernel_size": 7, "stride": 5, "padding": 3}),
     "box": Call("avg_pool3d", (1, 2, 9, 8, 12), {"kernel_size": 7, "stride": 1, "padding": 3}),
 }
 

@@ -16,6 +16,7 @@ from flashpool.kernels.jobs import Job
 from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Sparse
 from flashpool.kernels.unpool import Shortcut, Unpool, Unpooler
+from flashpool.windows import Window
 
 ALIGNMENT = 16  # bytes; fresh tensors have at least this
 DEVICE_TYPES = ("cpu", "cuda")
@@ -48,7 +49,7 @@ class Backend(ABC):
         """Compiles the kernel, unless one that differs only in run-time integers has been."""
 
     @abstractmethod
-    def slide_sizes(self, along_rows: bool, offsets: bool) -> range:
+    def slide_sizes(self, along_rows: bool) -> range:
         """The window sizes for which `slide` is the best kernel."""
 
     @abstractmethod

@@ -89,8 +89,8 @@ def _choose(
     windows: tuple[Window, ...], backend: Backend, offsets: bool, forced: str | None
 ) -> Pass | None:
     pooled, rows = [window for window in windows if window.pooled], along_rows(windows)
-    rereads = prod(window.size * window.count / window.length for window in pooled)
-    sizes = backend.slide_sizes(rows, offsets)
+    rereads = prod(w.size * w.count / max(w.length, w.count) for w in pooled)
+    sizes = backend.slide_sizes(rows)
     slides = len(pooled) == 1 and _slides(pooled[0]) and pooled[0].size < sizes.stop
     tiles = _tiles(pooled, rows, backend.tile_taps) and (not offsets or rereads <= ONE_PASS_TAPS)
     if forced:

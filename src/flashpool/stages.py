@@ -26,6 +26,8 @@ from flashpool.trace import ceil_div
 from flashpool.windows import Window
 
 NARROW = (1 << 31) - (1 << 20)  # positions below this fit in 32 bits, with room for a last vector
+_FEW_CHANNELS = 7  # too few to fill a vector
+_SHORT_ROUTE = 16  # taps; asking each window is faster than following runs
 _SPARSE_FROM = 256  # inputs per window
 
 
@@ -154,7 +156,7 @@ class Stager:
         elements = prod(job.lengths if isinstance(job, Runs) else job.target.extents)
         wide = _is_wide(job.windows, job.strides) or elements >= NARROW
         wide |= isinstance(job, Linear) and max(abs(job.divisor), job.gain) >= NARROW
-        request = Request(algorithm, job, alignment)
+        request = Request(algorithm, _in_rows(job) if algorithm == "tile" else job, alignment)
         kernel = replace(self.backend.choose(request), wide=wide)
         saved_at = self.saved_starts[number] * job.saved.itemsize if job.saved else 0
         return Stage(kernel, job.writes, elements, saved_at, sparse, request)
@@ -166,13 +168,30 @@ def offset_dtype(taps: int) -> torch.dtype:
     return next(dtype for dtype in kinds if taps <= torch.iinfo(dtype).max)
 
 
+def _in_rows(job: Job) -> Job:
+    """A few channels become part of the row, if the windows along it are at stride 1."""
+    *outer, channels = job.windows
+    if not outer or channels.pooled or channels.length > _FEW_CHANNELS:
+        return job
+    row, (*strides, row_stride, stride) = outer.pop(), job.strides
+    plain = row.pooled and row.stride == row.period == 1 and not row.mode
+    if not plain or row_stride != channels.length * stride or max(w.size for w in job.windows) > 16:
+        return job
+    windows = *outer, row.interleaved(channels.length)
+    return replace(job, windows=windows, strides=(*strides, stride))
+
+
 def _backward_algorithm(forward: str, job: Job) -> str:
+    if forward == "slide" and isinstance(job, Route):
+        short = job.first_pooled()[1].size <= _SHORT_ROUTE
+        return "tile" if short else "spread" if job.absolute else "slide"
     if forward == "slide":
-        return "spread" if isinstance(job, Route) and job.absolute else "slide"
+        return "slide"
     # A tile of wide windows side by side would store each thread's results far apart.
-    if forward == "tile" and not (
-        len(job.windows) == 1 and 4 < job.windows[0].stride == job.windows[0].size
-    ):
+    wide = len(job.windows) == 1 and 4 < job.windows[0].stride == job.windows[0].size
+    # It also asks all the windows that could hold an input, however few there are.
+    few = prod(w.most_covers() * w.stride / w.reach for w in job.windows if w.period == 1) < 0.25
+    if forward == "tile" and not (wide or (few and not any(w.mode for w in job.windows))):
         return "tile"
     rare = prod(job.source.extents) * _SPARSE_FROM <= prod(job.target.extents)
     return "sparse" if isinstance(job, Route) and rare else "spread"

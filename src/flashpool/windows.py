@@ -138,6 +138,16 @@ class Window:
         copies = size == 1 and window.is_partition() and self.counted is None
         return replace(window, counted=self.counted, pooled=not copies)
 
+    def interleaved(self, channels: int) -> Window:
+        """At stride 1: the window over this axis and the channels that follow it, as one."""
+        length, count, dilation, before = (
+            n * channels for n in (self.length, self.count, self.dilation, self.before)
+        )
+        counted = self.counted and (self.counted[0] * channels, self.counted[1] * channels)
+        return replace(
+            Window.sliding(length, count, self.size, 1, dilation, before), counted=counted
+        )
+
     def scaled(self, factor: int) -> Window:
         """The window after each input position has become `factor` taps in a row."""
         size, stride, before = self.size * factor, self.stride * factor, self.before * factor

@@ -44,9 +44,9 @@ class CpuBackend(Backend):
     def prepare(self, kernel: Kernel) -> Launch:
         return launch.prepare(kernel, self.host)
 
-    def slide_sizes(self, along_rows: bool, offsets: bool) -> range:
+    def slide_sizes(self, along_rows: bool) -> range:
         """The scratch of a longer window would crowd a thread's stack."""
-        return range(7 if along_rows and not offsets else 12, 4097)
+        return range(7 if along_rows else 12, 4097)
 
     def most_taps(self, outputs: int, along_rows: bool) -> int | None:
         if along_rows:
@@ -75,7 +75,10 @@ class CpuBackend(Backend):
 
     def choose(self, request: Request) -> Kernel:
         job, square = request.job, self.row_width(1 << 10, request.job.dtype)
-        registers = min(_across_planes(request, square), most_planes(job) // square)
+        registers = min(
+            _across_planes(request, square),
+            most_planes(job) // square,
+        )
         if not registers:
             return super().choose(request)
         lanes = square * floor_power(registers)
@@ -105,12 +108,11 @@ class CpuBackend(Backend):
 
     def _channel_patch(self, job: Job) -> tuple[Iterable[tuple[int, int]], int]:
         shared, taps = sharing(job)[::-1], prod(window.size for window in job.windows)
-        registers = 4 if not shared else 2 if taps <= 25 else 1
         dense = bool(shared) and job.windows[shared[0]].stride == 1
-        sizes = [2] if not dense else [4, 2] if isinstance(job, Extreme) else [4]
-        return zip(shared, sizes, strict=False), self.row_width(
-            job.windows[-1].count, job.dtype, registers
-        )
+        sizes = [4, 4 if isinstance(job, Extreme) and taps > 9 else 2] if dense else [2, 2]
+        registers = 4 if not shared else 1 if len(shared) > 1 and (dense or taps > 9) else 2
+        lanes = self.row_width(job.windows[-1].count, job.dtype, registers)
+        return zip(shared, sizes, strict=False), lanes
 
     def reduce(self, job: Job, alignment: int) -> Kernel:
         *outer, last = job.windows
@@ -144,7 +146,17 @@ class CpuBackend(Backend):
         last = job.windows[-1]
         registers = 4 if not last.pooled or last.size >= 32 else 2
         width, covers = self.row_width(last.length, job.dtype, registers), (0,) * len(job.windows)
-        return Spread(with_free_windows(job), width, covers, ahead=(0, _elements(job.writes)))
+        planes, first = 1, job.windows[0]
+        if len(job.windows) > 1 and not first.pooled:
+            most = min((16 if last.pooled else 8) * self.row_width(1 << 10, job.dtype) // width, 8)
+            fitting = (
+                n
+                for n in (most, 4, 3, 2)
+                if n <= min(most, first.count) and -first.count % n * 4 < first.count
+            )
+            planes = next(fitting, 1)
+        ahead = 0, _elements(job.writes)
+        return Spread(with_free_windows(job), width, covers, planes=planes, ahead=ahead)
 
     def slide(self, job: Job, alignment: int) -> Kernel:
         axis, window = job.first_pooled()
@@ -162,7 +174,7 @@ class CpuBackend(Backend):
 def _across_planes(request: Request, lanes: int) -> int:
     """The registers to fill with planes, or 0 where lanes along a row do better."""
     algorithm, job, last = request.algorithm, request.job, request.job.windows[-1]
-    if not last.pooled or prod(window.length for window in job.windows[1:]) < lanes:
+    if not last.pooled or prod(max(w.length, w.count) for w in job.windows[1:]) < lanes:
         return 0
     if algorithm == "tile":
         across = ceil_div(last.count, last.period)
@@ -171,10 +183,15 @@ def _across_planes(request: Request, lanes: int) -> int:
     if algorithm == "slide":
         return 2 * (last.length < 8 * lanes)
     if algorithm == "reduce":
-        one_row = len(job.windows) == 2 and last.size < (2 * lanes if job.saved else lanes + 4)
-        return last.size < _SHORT_TAPS or one_row
-    # Spread works out each input's windows anew, and needs many planes to share that.
-    return 4 * (algorithm == "spread" and last.size < _SHORT_TAPS)
+        # Instructions for each output: it ends with a fold of its lanes, or starts with shuffles.
+        taps, inputs = (
+            prod(w.size for w in job.windows),
+            prod(w.length / w.count for w in job.windows),
+        )
+        along = (45 if job.saved else 15) + 6 * taps // last.size * ceil_div(last.size, lanes)
+        return (11 * inputs + 4 * taps) / lanes < along
+    # Spread finds each input's windows anew, and needs many planes to share that.
+    return 4 * (algorithm == "spread" and last.length < 2 * lanes and last.size < _SHORT_TAPS)
 
 
 def _elements(dtype: torch.dtype) -> int:

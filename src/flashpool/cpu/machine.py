@@ -177,7 +177,11 @@ class LlvmMachine(Machine):
 
     def scatter(self, base: Pointer, offsets: Value, value: Value, mask: Value) -> None:
         arguments = value.ref, self._addresses(base, offsets), mask.ref
-        self._memory.intrinsic("scatter", ir.VoidType(), 2, *arguments)
+        # It takes as long with an empty mask, which most are.
+        with self._builder.if_then(
+            self._instructions.intrinsic("vector.reduce.or", mask.ref.type.element, mask.ref)
+        ):
+            self._memory.intrinsic("scatter", ir.VoidType(), 2, *arguments)
 
     def declare(self, initial: Value) -> Value:
         cell = Value(self, self._allocate(initial.ref.type), initial.dtype, initial.width)

@@ -33,7 +33,7 @@ class GpuRules(Backend):
     unpooler = unpooler
     tile_taps = 128
 
-    def slide_sizes(self, along_rows: bool, offsets: bool) -> range:
+    def slide_sizes(self, along_rows: bool) -> range:
         return range(17, 8193)
 
     def most_taps(self, outputs: int, along_rows: bool) -> int | None:

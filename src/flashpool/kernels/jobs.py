@@ -7,11 +7,12 @@ or take a constant that the kernel passes to `leave`.
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import ClassVar
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import torch
 
@@ -22,13 +23,16 @@ from flashpool.trace import (
     Machine,
     Number,
     State,
+    Value,
     dot,
 )
 from flashpool.windows import Window
 
+# Folds a value over those lanes and threads with an operation, and gives each the result.
+Across: TypeAlias = Callable[[Value, Callable[[Value, Value], Value]], Value]
 
-@dataclass(frozen=True)
-class View:
+
+class View(NamedTuple):
     extents: Sequence[Number]
     strides: Sequence[Number]
 
@@ -100,6 +104,10 @@ class Job(ABC):
     def merge(self, one: State, other: State) -> State:
         """Like `combine`, for states whose taps are interleaved."""
         return self.combine(one, other)
+
+    def merge_all(self, state: State, across: Across) -> State:
+        """Merges the lanes and threads that have shared a window."""
+        return (across(state[0], operator.add),)
 
     def relabel(self, state: State, shift: Number) -> State:
         return state

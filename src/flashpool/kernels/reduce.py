@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 
 from flashpool.kernels.access import Access
@@ -46,14 +47,19 @@ class Reduce(JobKernel):
         state = self.fold(machine, item)
         if along_taps:
             state = job.relabel(state, machine.ramp(0, self.width))
-            while state[0].width > 1:
-                state = job.merge(*zip(*map(machine.halves, state), strict=True))
-        for bit in range(self.threads.group.bit_length() - 1):
-            state = job.merge(state, tuple(machine.exchange(value, bit) for value in state))
+        if state[0].width > lanes or self.threads.group > 1:
+            state = job.merge_all(state, partial(self._across, machine))
         first = within(machine.member, 1)
         mask = every(first, along_taps or machine.inside(item[-1], lanes, job.target.extents[-1]))
         access = Access(machine, [dot(item, job.target.strides)], lanes, mask)
         job.store(access, job.leave(state, item, 0))
+
+    def _across(self, machine: Machine, value: Value, op: Callable[[Value, Value], Value]) -> Value:
+        while self.job.windows[-1].pooled and value.width > 1:
+            value = op(*machine.halves(value))
+        for bit in range(self.threads.group.bit_length() - 1):
+            value = op(value, machine.exchange(value, bit))
+        return value
 
     def fold(self, machine: Machine, item: list[Number]) -> State:
         """This thread's share of the loads, combined in order."""

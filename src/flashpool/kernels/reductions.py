@@ -9,7 +9,7 @@ from math import inf, prod
 import torch
 
 from flashpool.kernels.access import Access
-from flashpool.kernels.jobs import Job
+from flashpool.kernels.jobs import Across, Job
 from flashpool.kernels.powers import power
 from flashpool.trace import (
     Machine,
@@ -75,6 +75,16 @@ class Extreme(Job):
         earlier = tuple(where(in_order, a, b) for a, b in zip(one, other, strict=True))
         later = tuple(where(in_order, b, a) for a, b in zip(one, other, strict=True))
         return self.combine(earlier, later)
+
+    def merge_all(self, state: State, across: Across) -> State:
+        best = across(state[0], maximum if self.greatest else minimum)
+        if self.saved is None:
+            return (best,)
+        value, label = state
+        # NaNs rank below all numbers, the last one lowest.
+        rank = where(value.equals(best), label, torch.iinfo(label.dtype).max)
+        first = across(where(value.isnan(), -1 - label, rank), minimum)
+        return best, maximum(first, -1 - first)
 
     def relabel(self, state: State, shift: Number) -> State:
         return state if self.saved is None else (state[0], state[1] + shift)

@@ -33,49 +33,52 @@ class Spread(JobKernel):
     # If set, they may run on into the next row, so as to be aligned. The grid is then flat within
     # slabs of this many planes, which are a whole number of vectors.
     slab: int = 0
+    planes: int = 1  # in a work item, which share its loops; the last item steps back
 
     def extents(self) -> list[Number]:
-        extents = self.job.target.extents
-        if self.slab == 0:
-            return [*extents[:-1], ceil_div(extents[-1], self.width)]
-        return [ceil_div(extents[0], self.slab), self.slab * prod(extents[1:]) // self.width]
+        extents = list(self.job.target.extents)
+        if self.slab != 0:
+            return [ceil_div(extents[0], self.slab), self.slab * prod(extents[1:]) // self.width]
+        extents[0] = ceil_div(extents[0], self.planes)
+        return [*extents[:-1], ceil_div(extents[-1], self.width)]
 
     def work(self, machine: Machine, item: list[Number]) -> None:
-        job, width, target = self.job, self.width, self.job.target
+        job, width, (extents, strides) = self.job, self.width, self.job.target
         item[-1] = item[-1] * width
-        total = Variable(job.nothing(machine, width))
+        if self.planes > 1:
+            item[0] = minimum(item[0] * self.planes, extents[0] - self.planes)
+        totals = [Variable(job.nothing(machine, width)) for _ in range(self.planes)]
         if self.slab == 0:
-            self.collect(machine, item, total, True)
-            first, inside = (
-                dot(item, target.strides),
-                machine.inside(item[-1], width, target.extents[-1]),
-            )
+            first, inside = dot(item, strides), machine.inside(item[-1], width, extents[-1])
+            self.collect(machine, item, totals, True)
         else:
-            here, below = (unravel(item[1] + lane, target.extents) for lane in (0, width - 1))
+            here, below = (unravel(item[1] + lane, extents) for lane in (0, width - 1))
             here[0], below[0] = (at[0] + item[0] * self.slab for at in (here, below))
             below[-1] -= width - 1
-            first, inside = (
-                item[0] * self.slab * target.strides[0] + item[1],
-                here[0] < target.extents[0],
-            )
-            self.collect(machine, here, total, inside)
-            self.collect(machine, below, total, inside & (below[-1] < 0))
-        job.store(Access(machine, [first], width, inside, self.ahead[1]), total.get())
+            first, inside = item[0] * self.slab * strides[0] + item[1], here[0] < extents[0]
+            self.collect(machine, here, totals, inside)
+            self.collect(machine, below, totals, inside & (below[-1] < 0))
+        for plane, total in enumerate(totals):
+            steps = [first, dot([plane], strides[:1])]
+            job.store(Access(machine, steps, width, inside, self.ahead[1]), total.get())
 
-    def collect(self, machine: Machine, at: list[Number], total: Variable, wanted: Number) -> None:
+    def collect(
+        self, machine: Machine, at: list[Number], totals: list[Variable], wanted: Number
+    ) -> None:
         """Adds what the inputs from `at` on get from each window that holds them."""
         job, width = self.job, self.width
 
         def visit(outputs: list[Number], taps: list[Number], wanted: Number, held: Number) -> None:
             axis = len(outputs)
             if axis == len(at):
-                steps = [dot(outputs, job.source.strides)]
-                if job.windows[-1].pooled:  # one output, of which some lanes get a share
-                    access = Access(machine, steps, 1, wanted)
-                else:
-                    inside = machine.inside(at[-1], width, job.target.extents[-1])
-                    access = Access(machine, steps, width, every(wanted, inside))
-                total.set(self._add(total.get(), job.load(access), outputs, taps, held))
+                lanes = 1 if job.windows[-1].pooled else width  # one output, or one for each
+                mask = every(
+                    wanted, lanes == 1 or machine.inside(at[-1], lanes, job.windows[-1].length)
+                )
+                for plane, total in enumerate(totals):
+                    steps = [dot(outputs, job.strides), dot([plane], job.strides[:1])]
+                    fields = job.load(Access(machine, steps, lanes, mask))
+                    total.set(self._add(total.get(), fields, outputs, taps, held))
                 return
             window, position = job.windows[axis], at[axis]
             if not window.pooled:
@@ -126,5 +129,5 @@ class Sparse(Spread):
         winner, real = follow(job.windows, item, label.to(machine.index))
         winner = [where(real, position, 0) for position in winner]
         total = Variable(job.nothing(machine, 1))
-        self.collect(machine, winner, total, real)
+        self.collect(machine, winner, [total], real)
         job.store(Access(machine, [dot(winner, job.target.strides)], 1, real), total.get())
