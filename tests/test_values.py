@@ -213,6 +213,11 @@ KERNELS = {
         "adaptive_max_pool2d", (1, 2, 40, 90), {"output_size": (17, 29), "return_indices": True}
     ),
     "odd stride": Call("avg_pool1d", (1, 2, 301), {"kernel_size": 7, "stride": 5, "padding": 3}),
+    "one padded row": Call(
+        "avg_pool1d",
+        (1, 1, 99),
+        {"kernel_size": 5, "padding": ((0, 2),), "padding_mode": "replicate"},
+    ),
     "box": Call("avg_pool3d", (1, 2, 9, 8, 12), {"kernel_size": 7, "stride": 1, "padding": 3}),
 }
 

@@ -191,7 +191,8 @@ def _backward_algorithm(forward: str, job: Job) -> str:
     wide = len(job.windows) == 1 and 4 < job.windows[0].stride == job.windows[0].size
     # It also asks all the windows that could hold an input, however few there are.
     few = prod(w.most_covers() * w.stride / w.reach for w in job.windows if w.period == 1) < 0.25
-    if forward == "tile" and not (wide or (few and not any(w.mode for w in job.windows))):
+    copies = any(window.mode for window in job.windows)  # which only a tile adds in
+    if forward == "tile" and (copies or not (wide or few)):
         return "tile"
     rare = prod(job.source.extents) * _SPARSE_FROM <= prod(job.target.extents)
     return "sparse" if isinstance(job, Route) and rare else "spread"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -91,7 +92,9 @@ def _verify(case: Case, settings: Settings, operands: tuple[Tensor, ...] | None)
     # Contiguous, since torch's channels-last average backward is wrong for some paddings on a GPU.
     wide = input.to(torch.promote_types(input.dtype, torch.float32)).contiguous()
     actual, expected = [first(ours(input, *rest))], [first(theirs(wide, *rest))]
-    if case.backward:
+    # Torch's unpooling gives a gradient to each of equal indices, and ours only to the last.
+    repeats = rest and any(map(operator.gt, case.pool.size, case.pool.stride))
+    if case.backward and not repeats:
         gradient = torch.randn_like(actual[0])
         actual += step(ours, (input, *rest), gradient)
         expected += step(theirs, (wide, *rest), gradient.to(wide.dtype).contiguous())
