@@ -12,7 +12,7 @@ import torch
 
 from flashpool.backend import ALIGNMENT, Backend, Request
 from flashpool.kernels.access import widened
-from flashpool.kernels.base import Kernel, Runtime
+from flashpool.kernels.base import Kernel, Runtime, Threads
 from flashpool.kernels.gradients import Route, Runs, Share
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.locate import Locate
@@ -99,6 +99,7 @@ class Stager:
         axes = axes or [0]
         passes = [[step.windows[axis] for axis in axes] for step in self.passes]
         outputs = [window.count for window in passes[-1]]
+        width = self.backend.row_width(outputs[-1], self.pool.index_dtype)
         kernel = Locate(
             tuple(tuple(map(free_window, windows)) for windows in passes),
             tuple(free_window(self.borders[axis]) for axis in axes if self.borders),
@@ -106,7 +107,8 @@ class Stager:
             tuple(plane_strides[axis] and Runtime(plane_strides[axis]) for axis in axes),
             self.saved_dtype,
             self.pool.index_dtype,
-            self.backend.row_width(outputs[-1], self.pool.index_dtype),
+            width,
+            threads=_streaming(width),
             wide=any(_is_wide(w, dense_strides([each.length for each in w])) for w in passes),
         )
         return Stage(kernel, self.pool.index_dtype, prod(outputs))
@@ -114,14 +116,16 @@ class Stager:
     def relabel(self, in_plane: Sequence[bool], reports_strays: bool) -> Stage:
         assert self.saved_dtype is not None and self.pool.index_dtype is not None
         ((_, windows, _),) = self.passes
+        width = self.backend.row_width(windows[-1].count, torch.float32)
         kernel = Relabel(
             tuple(map(free_window, windows)),
             tuple(map(free_window, self.borders)),
             tuple(in_plane),
             self.pool.index_dtype,
             self.saved_dtype,
-            self.backend.row_width(windows[-1].count, torch.float32),
+            width,
             reports_strays,
+            threads=_streaming(width),
             wide=_is_wide(windows, dense_strides([window.length for window in windows])),
         )
         return Stage(kernel, self.saved_dtype, self.saved_starts[-1])
@@ -166,6 +170,11 @@ def offset_dtype(taps: int) -> torch.dtype:
     """With room for one more label, which means no tap."""
     kinds = (torch.uint8, torch.int16, torch.int32, torch.int64)
     return next(dtype for dtype in kinds if taps <= torch.iinfo(dtype).max)
+
+
+def _streaming(width: int) -> Threads:
+    """With enough bytes in flight, for a kernel that makes one load and one store."""
+    return Threads(depth=4 if width == 1 else 2)
 
 
 def _in_rows(job: Job) -> Job:

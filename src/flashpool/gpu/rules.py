@@ -22,7 +22,6 @@ from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Spread
 from flashpool.kernels.tile import Tile, edges, fitted, sharing, steps
 from flashpool.trace import ceil_div, ceil_power, dot, floor_power
-from flashpool.windows import Window
 
 BUSY_THREADS = 1 << 17  # with several loads each in flight, enough to saturate a large GPU
 SHARED_BYTES = 1 << 16  # that a program can count on
@@ -45,15 +44,9 @@ class GpuRules(Backend):
         return gcd(length, _vector(dtype))
 
     def tile(self, job: Job, alignment: int) -> Kernel:
-        widths, last = _access_widths(job, alignment), job.windows[-1]
-        along_rows = last.pooled
-        # Windows this far apart share little, so a patch pays only with its vector accesses.
-        if last.stride > 2 and not any(window.mode for window in job.windows):
-            scalar = last.period > 1 or (widths[0] == 1 and len(sharing(job)) == 1)
-            if not job.backward and scalar and _fits_one_thread(job):
-                return self.reduce(job, alignment)
-            if isinstance(job, Share) and last.stride % 2 and widths[1] == 8 and sharing(job):
-                return self.spread(job, alignment)
+        widths, along_rows = _access_widths(job, alignment), job.windows[-1].pooled
+        if _gains_nothing_from_a_patch(job, *widths):
+            return (self.spread if job.backward else self.reduce)(job, alignment)
         periods, lanes = (
             _row_patch(job, *widths) if along_rows else _channel_patch(job, gcd(*widths))
         )
@@ -69,15 +62,16 @@ class GpuRules(Backend):
 
     def reduce(self, job: Job, alignment: int) -> Kernel:
         *outer, last = job.windows
-        if _fits_one_thread(job):
-            sizes = tuple(window.size for window in job.windows)
-            threads = Threads(stack=_stack(job, 2 if prod(sizes) <= 16 else 1))
-            return Reduce(with_free_windows(job), 1, sizes, prod(sizes), threads=threads)
         width, realign = _reduce_loads(job, alignment)
+        items = prod(job.target.extents) // (1 if last.pooled else width)
+        if _fits_one_thread(job, items):
+            sizes = tuple(window.size for window in job.windows)
+            most = 4 if prod(sizes) <= 4 else 2 if prod(sizes) <= 16 else 1
+            threads = Threads(stack=_stack(job, most if width == 1 else 1, items))
+            return Reduce(with_free_windows(job), width, sizes, prod(sizes), threads=threads)
         loads = [*(w.size for w in outer), ceil_div(last.size + (width - 1) * realign, width)]
         total = prod(loads)
-        items = prod(job.target.extents) // (1 if last.pooled else width)
-        group = _group(last, total, items)
+        group = _group(job, total, items)
         spacing = 1 if last.pooled or group == 1 else min(8, ceil_power(last.length // width))
         several_axes = sum(window.pooled for window in job.windows) > 1
         unroll = 2 if total <= 16 or several_axes else 4 if last.pooled else 8
@@ -89,19 +83,19 @@ class GpuRules(Backend):
 
     def spread(self, job: Job, alignment: int) -> Kernel:
         *outer, last = job.windows
-        width = self.row_width(last.length, job.writes)
-        widest = self.row_width(prod(job.target.extents), job.writes)
-        # Without vectors, many planes share the cost of finding an input's windows.
-        scalars = _stack(job, 16 // width, width) >= 4 and (width > 1 or last.size < 16)
-        wraps = last.pooled and 4 * width <= widest <= last.length and not scalars
+        elements, width = prod(job.target.extents), self.row_width(last.length, job.writes)
+        widest = self.row_width(elements, job.writes)
+        # Narrow stores will do where windows are short, or where planes share the way to them.
+        narrow = last.size < 8 or (_stack(job, 4, elements) == 4 and (width > 1 or last.size < 16))
+        wraps = last.pooled and 4 * width <= widest <= last.length and not narrow
         width = widest if wraps else width
         covers = [*(window.most_covers() for window in outer), last.most_covers(width)]
         if not last.pooled or (last.is_partition() and last.size % width == 0 and not wraps):
             covers[-1] = 1
-        visits = prod(covers) * (1 + wraps)
-        stack = 4 if wraps or (width > 2 and not last.pooled) else 16 // width
-        stack = _stack(job, stack, width) if (visits > 2 or width <= 2) and prod(covers) <= 8 else 1
-        fixed = tuple(n if n <= 2 or stack > 1 else Runtime(n) for n in covers)
+        visits, unrolled = prod(covers) * (1 + wraps), prod(covers) <= 10
+        most = 16 // width if width <= 2 else 4 if visits > 2 else 1
+        stack = _stack(job, most if unrolled else 1, elements // width, width if wraps else 1)
+        fixed = tuple(n if n <= 2 or unrolled else Runtime(n) for n in covers)
         slab = 0 if not wraps else width if stack > 1 else Runtime(job.target.extents[0])
         threads = Threads(depth=2 if visits <= 2 and stack == 1 else 1, stack=stack)
         free = with_free_windows(job)
@@ -213,28 +207,44 @@ def _preloads(job: Job) -> bool:
     )
 
 
-def _fits_one_thread(job: Job) -> bool:
-    """Whether these are many short windows along rows, each best read tap by tap."""
-    last = job.windows[-1]
-    return (
-        last.pooled and last.count > 1 and last.size < 8 and prod(w.size for w in job.windows) <= 36
-    )
+def _gains_nothing_from_a_patch(job: Job, loads: int, stores: int) -> bool:
+    """Windows far apart along a row share little, so a tile pays only by its vector accesses."""
+    last, overlaps = job.windows[-1], len(sharing(job))
+    if last.stride <= 2 or any(window.mode for window in job.windows):
+        return False
+    if job.backward:  # an odd stride would have to stage rows that are aligned as they are
+        return isinstance(job, Share) and last.stride % 2 == 1 and stores == 8 and overlaps > 0
+    scalars = last.period > 1 or (loads == 1 and overlaps == 1)
+    return (scalars and _fits_one_thread(job, 0)) or (loads == 1 and last.size >= last.stride > 13)
 
 
-def _stack(job: Job, most: int, width: int = 1) -> int:
-    """Planes for each thread: as many as leave few threads idle, and enough for the GPU."""
-    planes, items = job.windows[0], prod(job.target.extents) // width
-    if planes.pooled or len(job.windows) == 1:
-        return 1
-    return floor_power(max(min(most, planes.count // 8, 2 * items // BUSY_THREADS), 1))
+def _fits_one_thread(job: Job, items: int) -> bool:
+    """Whether the windows are many and so small that threads would spend more on sharing one."""
+    last, taps = job.windows[-1], prod(window.size for window in job.windows)
+    if last.pooled:
+        return last.count > 1 and last.size < 8 and taps <= 128
+    return taps <= 36 and 2 * items >= BUSY_THREADS and any(w.period > 1 for w in job.windows)
 
 
-def _group(last: Window, loads: int, items: int) -> int:
+def _stack(job: Job, most: int, items: int, slab: int = 1) -> int:
+    """Planes (or slabs of them) for each thread: few may go to waste, and the GPU must fill up."""
+    first = job.windows[0]
+    stack = floor_power(max(min(most, 2 * items // BUSY_THREADS), 1))
+    while stack > 1 and (
+        first.pooled or len(job.windows) == 1 or -first.count % (stack * slab) * 6 > first.count
+    ):
+        stack //= 2
+    return stack
+
+
+def _group(job: Job, loads: int, items: int) -> int:
     """Threads for each window: enough to fill cache lines and the GPU, with loads for them all."""
+    *outer, last = job.windows
     caps = ((8, 4), (32, 8), (256, 32)) if last.pooled else ((8, 4), (64, 8), (1024, 16))
     most = next((cap for upto, cap in caps if loads <= upto), 256 if last.pooled else 32)
-    apart = last.reach <= 2 * last.stride  # else neighbours share their loads in L1
-    least = 1 if loads <= 4 or not apart else 16 if last.pooled else 4
+    least = 1 if loads <= 4 else 16 if last.pooled else 4
+    if last.pooled and loads <= 64 and (last.reach > last.stride or any(w.pooled for w in outer)):
+        least = floor_power(max(loads // 8, 1))  # neighbouring windows fill the lines
     return min(max(ceil_power(ceil_div(BUSY_THREADS, items)), least), most)
 
 
