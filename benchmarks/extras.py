@@ -52,6 +52,8 @@ CALLS = {
     "average, reflect": padded("reflect"),
     "max, reflect": padded("reflect", fp.max_pool2d),
     "average of 25x25, replicate": padded("replicate", size=25),
+    "average of 25x25, reflect": padded("reflect", size=25),
+    "max of 25x25, reflect": padded("reflect", fp.max_pool2d, 25),
     "dilated average": (
         lambda x: fp.avg_pool2d(x, 3, 1, 2, dilation=2),
         lambda x: fp.avg_pool2d(x, 3, 1, 1),

@@ -94,7 +94,7 @@ def sliding_call(rng):
     lengths, sizes, paddings = zip(*rng.sample(axes, len(axes)))
     options = {"kernel_size": sizes, "stride": 1, "padding": paddings}
     options["count_include_pad" if kind == "avg" else "return_indices"] = rng.random() < 0.5
-    if rng.random() < 0.3:
+    if rng.random() < 0.4:
         options["padding_mode"] = rng.choice(MODES)
     shape = rng.choice([1, 2]), rng.choice([1, 3, 4]), *lengths
     draws = (rng.choice(each) for each in (FLOATS, LAYOUTS[:4], ["normal", "ties", "special"]))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from calls import (
     FLOATS,
     LAYOUTS,
+    MODES,
     Call,
     assert_close,
     check,
@@ -64,6 +65,18 @@ def test_long_windows_match_the_reference(any_target):
 
 def test_padding_modes_match_the_reference(target):
     for_calls(target, 0, padded_call, checked(target))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+@pytest.mark.parametrize(("name", "sizes"), [("avg_pool2d", (19, 25)), ("max_pool1d", (21,))])
+def test_long_windows_need_no_padded_copy(target, name, sizes, layout, mode):
+    pads = tuple(size // 2 for size in sizes)
+    options = {"kernel_size": sizes, "stride": 1, "padding": pads, "padding_mode": mode}
+    call = Call(name, (1, 2, 23, 40)[-2 - len(sizes) :], options, layout=layout, values="ties")
+    check(call, target)
+    folds = (name, mode) == ("max_pool1d", "reflect")
+    assert len(target.launched) == 2 * len(sizes) + folds
 
 
 def test_passes_in_slabs_match_the_reference(cpu, monkeypatch):

@@ -1,7 +1,7 @@
 """Stages for padding that holds values: copies of the input's edge, or zeros that may win.
 
-The passes are those of the padded input. A tile reads the padding straight from the input; other
-algorithms get a padded copy. Their backward computes the padded gradient and folds its border in.
+The passes are those of the padded input. Tiles and slides take the padding straight from the
+input. Where they cannot, forward pools a padded copy, and backward folds a padded gradient in.
 """
 
 from __future__ import annotations
@@ -13,11 +13,10 @@ import torch
 
 from flashpool.backend import ALIGNMENT
 from flashpool.kernels.access import widened
+from flashpool.kernels.edges import FEW_PADS
 from flashpool.kernels.gradients import Fold
-from flashpool.kernels.patch import FEW_PADS
 from flashpool.kernels.reductions import Extreme
 from flashpool.layout import canonical, dense_strides
-from flashpool.passes import Pass
 from flashpool.stages import Stage, Stager
 from flashpool.windows import Window
 
@@ -38,37 +37,51 @@ class PaddedStager(Stager):
         return [self.stage(0, "tile", copy, alignment), *super().forward(padded, ALIGNMENT)]
 
     def backward(self) -> list[Stage]:
-        if (direct := self._direct()) and self._needs_no_fold(direct.passes[0].windows):
+        direct = self._direct()
+        if direct and all(
+            self._needs_no_fold(step.algorithm, window)
+            for step in direct.passes
+            for window in step.windows
+        ):
             return direct.backward()
         borders, _ = canonical(self.borders, dense_strides([b.length for b in self.borders]))
         padded = dense_strides([border.count for border in borders])
         fold = Fold(borders, padded, self.gradient_dtype, self.dtype)
         return [*super().backward(), self.stage(0, "fold", fold, ALIGNMENT)]
 
-    def _needs_no_fold(self, windows: Sequence[Window]) -> bool:
-        """Whether a tile on the input itself gives the copies' gradients to their inputs."""
-        if self.pool.padding_mode == "zeros":
+    def _needs_no_fold(self, algorithm: str, window: Window) -> bool:
+        """Whether a backward on the input itself gives the copies' gradients to their inputs."""
+        if not window.copies_edge:
             return True
         if self.pool.extreme:  # a forward tile names the input when its copy wins
-            return self.own_offsets and all(w.holds_its_copies for w in windows if w.mode)
-        return all(window.dilation == 1 and window.size >= window.stride for window in windows)
+            return algorithm == "tile" and self.own_offsets and window.holds_its_copies
+        if algorithm == "slide":
+            centred = window.before == window.after and window.count == window.length
+            return window.size <= window.length and (centred or window.mode == "replicate")
+        covered = window.dilation == 1 and window.size >= window.stride
+        return covered and window.before + window.after <= FEW_PADS
 
     def _direct(self) -> Stager | None:
-        """The same pass on the input itself, if it is a tile whose windows all fit the padding."""
-        step, *more = self.passes
+        """The same passes on the input itself, if their windows all fit the padding."""
+        by_axis = list(zip(*(step.windows for step in self.passes), strict=True))
         if (
-            more
-            or step.algorithm != "tile"
-            or any(w.stop(w.count - 1) > w.length for w in step.windows)
+            (self.saved_dtype and len(self.passes) > 1)  # offsets of padded rows are saved too
+            or any(step.algorithm == "reduce" for step in self.passes)
+            or any(w.stop(w.count - 1) > w.length for windows in by_axis for w in windows)
+            or any(sum(w.pooled for w in windows) > 1 for windows in by_axis)
         ):
             return None
-        if any(border.before + border.after > FEW_PADS for border in self.borders):
-            return None
-        windows = tuple(
-            replace(w, length=b.length, before=b.before, after=b.after, mode=b.mode, pooled=True)
-            if b.pooled
-            else w
-            for w, b in zip(step.windows, self.borders, strict=True)
-        )
-        passes = [Pass("tile", windows, step.reason)]
+        by_pass = zip(*map(self._unpadded, by_axis, self.borders), strict=True)
+        passes = [s._replace(windows=w) for s, w in zip(self.passes, by_pass, strict=True)]
         return Stager(self.pool, passes, self.divisor, self.dtype, self.saves, self.backend)
+
+    def _unpadded(self, windows: Sequence[Window], border: Window) -> Sequence[Window]:
+        """One axis in each pass, of which one pools it and takes its border in."""
+        if not border.pooled:
+            return windows
+        at = next(number for number, window in enumerate(windows) if window.pooled)
+        padding = {name: getattr(border, name) for name in ("length", "before", "after", "mode")}
+        window = replace(windows[at], **padding)
+        if self.pool.extreme and not self.saves and window.holds_its_copies:
+            window = replace(window, mode="", after=0)  # a second of the same changes nothing
+        return [*[Window.identity(border.length)] * at, window, *windows[at + 1 :]]

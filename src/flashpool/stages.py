@@ -13,7 +13,7 @@ import torch
 from flashpool.backend import ALIGNMENT, Backend, Request
 from flashpool.kernels.access import widened
 from flashpool.kernels.base import Kernel, Runtime, Threads
-from flashpool.kernels.gradients import Route, Runs, Share
+from flashpool.kernels.gradients import Reflected, Replicated, Route, Runs, Share
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.locate import Locate
 from flashpool.kernels.reductions import Extreme, Linear, Total
@@ -87,8 +87,8 @@ class Stager:
             windows, _ = canonical(step.windows, dense_strides([w.length for w in step.windows]))
             job = self._adjoint(self._job(number, windows, ()), number)
             algorithm = _backward_algorithm(step.algorithm, job)
-            if algorithm == "slide" and isinstance(job, Route):
-                job = _runs(job)
+            if algorithm == "slide":
+                job = _runs(job) if isinstance(job, Route) else _with_copies(job)
             stages.append(self.stage(number, algorithm, job, ALIGNMENT))
         return stages
 
@@ -205,6 +205,11 @@ def _backward_algorithm(forward: str, job: Job) -> str:
         return "tile"
     rare = prod(job.source.extents) * _SPARSE_FROM <= prod(job.target.extents)
     return "sparse" if isinstance(job, Route) and rare else "spread"
+
+
+def _with_copies(job: Job) -> Job:
+    kind = {"reflect": Reflected, "replicate": Replicated}.get(job.first_pooled()[1].mode)
+    return kind(**vars(job)) if kind else job
 
 
 def _runs(job: Route) -> Runs:

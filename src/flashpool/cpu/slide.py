@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 from flashpool.cpu.machine import LlvmMachine
 from flashpool.kernels.access import Access
+from flashpool.kernels.edges import mended
 from flashpool.kernels.jobs import JobKernel
 from flashpool.trace import (
     Machine,
     Number,
+    Pointer,
     State,
+    Value,
     Variable,
     ceil_div,
     dot,
@@ -121,10 +124,19 @@ class Slide(JobKernel):
     def _at(
         self, machine: Machine, item: list[Number], step: Number, target: bool
     ) -> tuple[Access, list[Number]]:
-        view, at = self.job.target if target else self.job.source, list(item)
-        at[self.axis] = at[self.axis] + step
-        real = self.axis == len(at) - 1 or within(at[self.axis], view.extents[self.axis])
+        job, axis, at, mend = self.job, self.axis, list(item), None
+        view, window = job.target if target else job.source, job.windows[axis]
+        at[axis] = at[axis] + step
+        positions, along_row = [*at[:-1], machine.ramp(at[-1], self.lanes)], axis == len(at) - 1
+        real = along_row or within(at[axis], view.extents[axis])
+        if window.copies_edge and job.reads_padding and not target:
+            if along_row:
+                mend = partial(self._mend, dot([*at[:-1], 0], view.strides), at[-1])
+            else:
+                at[axis], real = window.source(at[axis]), True
         mask = every(real, machine.inside(at[-1], self.lanes, view.extents[-1]))
         offset = machine.guard(dot(at, view.strides), real)
-        access = Access(machine, [offset], self.lanes, mask, self.ahead[target])
-        return access, [*at[:-1], machine.ramp(at[-1], self.lanes)]
+        return Access(machine, [offset], self.lanes, mask, self.ahead[target], mend), positions
+
+    def _mend(self, to_row: Number, first: Number, value: Value, start: Pointer) -> Value:
+        return mended(self.job.windows[-1], start + to_row, first, value, True, (True, True))

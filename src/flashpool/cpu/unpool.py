@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from flashpool.backend import Backend
-from flashpool.kernels.unpool import Unpool, Unpooler, UnpoolKernel, raise_flag
+from flashpool.backend import Backend, Launch
+from flashpool.kernels.unpool import Shortcut, Unpool, Unpooler, UnpoolKernel, raise_flag
 from flashpool.trace import Machine, Number, Value, ceil_div, every, minimum
 
 _CHANNELS = 32  # side by side in one thread, which keeps threads off each other's cache lines
@@ -41,7 +42,7 @@ class Deposit(InOrder):
         target = self.large(machine, "target", item[0], self.unpool.dtype)
         for at, place, exists, wrong in self.inputs(machine, item, backwards=False):
             (target + place).store((self.small(machine, "source", item[0]) + at).load(1), exists)
-            raise_flag(machine.pointer("saved", torch.uint8), wrong)
+            raise_flag(machine.pointer("saved", torch.int32), wrong)
 
 
 @dataclass(frozen=True)
@@ -57,19 +58,41 @@ class Withdraw(InOrder):
             (self.small(machine, "target", item[0]) + at).store((source + place).load(1, first))
 
 
-def unpooler(backend: Backend, unpool: Unpool, wide: bool, shortcut: object) -> Unpooler:
-    deposit, withdraw = (backend.prepare(kind(unpool, wide=wide)) for kind in (Deposit, Withdraw))
+@dataclass(frozen=True)
+class Fetch(InOrder):
+    """The backward, where no two indices are equal."""
 
-    def zeros(count: int) -> Tensor:
-        return backend.allocate((count,), (1,), torch.uint8).zero_()
+    def work(self, machine: Machine, item: list[Number]) -> None:
+        source = self.large(machine, "source", item[0], self.unpool.dtype)
+        for at, place, exists, _ in self.inputs(machine, item, backwards=False):
+            (self.small(machine, "target", item[0]) + at).store((source + place).load(1, exists))
 
-    def forward(input: Tensor, indices: Tensor, output: Tensor) -> tuple[Tensor, tuple[Tensor]]:
-        wrong = zeros(1)
-        deposit(input.data_ptr(), output.zero_().data_ptr(), wrong.data_ptr(), indices.data_ptr())
-        return wrong, (indices,)
 
-    def backward(gradient: Tensor, result: Tensor, indices: Tensor) -> None:
-        marks = zeros(unpool.slabs * unpool.outputs)
-        withdraw(gradient.data_ptr(), result.data_ptr(), marks.data_ptr(), indices.data_ptr())
+def unpooler(backend: Backend, unpool: Unpool, wide: bool, shortcut: Shortcut | None) -> Unpooler:
+    @cache
+    def launch(kind: type[InOrder]) -> Launch:
+        return backend.prepare(kind(unpool, wide=wide))
+
+    def zeros(count: int, dtype: torch.dtype) -> Tensor:
+        return backend.allocate((count,), (1,), dtype).zero_()
+
+    def forward(
+        input: Tensor, indices: Tensor, output: Tensor
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        flag = zeros(1, torch.int32)
+        if shortcut and not shortcut.rivals:
+            shortcut.run(input, indices, output, flag.data_ptr())
+            if not flag:
+                return flag, (indices,)
+        wrong = flag.zero_()
+        launch(Deposit)(
+            input.data_ptr(), output.zero_().data_ptr(), wrong.data_ptr(), indices.data_ptr()
+        )
+        return wrong, (indices, wrong)
+
+    def backward(gradient: Tensor, result: Tensor, indices: Tensor, *deposited: Tensor) -> None:
+        marks = zeros(unpool.slabs * unpool.outputs if deposited else 0, torch.uint8)
+        kind = Withdraw if deposited else Fetch
+        launch(kind)(gradient.data_ptr(), result.data_ptr(), marks.data_ptr(), indices.data_ptr())
 
     return Unpooler(forward, backward)

@@ -40,7 +40,7 @@ class Slide(JobKernel):
         # The group's size is a power of two: its spare members work beyond the end, on nothing.
         beyond = ceil_div(window.length + window.count + lead, span) * span
         item[axis] = where(mine < self.stretch, item[axis] * self.stretch + mine, beyond)
-        source = Patch(machine, job, job.source, item, self.lanes, self.load_run)
+        source = Patch(machine, job, job.source, item, self.lanes, self.load_run, job.reads_padding)
         target = Patch(machine, job, job.target, item, self.lanes, self.store_run)
 
         def along(step: int) -> Coordinates:
@@ -55,8 +55,15 @@ class Slide(JobKernel):
 
         suffixes = [*accumulate(map(enter, head[::-1]), lambda b, a: job.combine(a, b))][::-1]
         prefixes = [*accumulate(map(enter, tail), job.combine)]
-        later_heads = self._others(machine, job.relabel(suffixes[0], mine), later=True)
-        earlier_tails = self._others(machine, job.relabel(prefixes[span - 1], mine), later=False)
+        totals = [suffixes[0], prefixes[span - 1]]
+        if window.mode:  # then there are values beyond the end
+            nothing = job.nothing(machine, self.lanes)
+            totals = [_choose(mine < self.stretch, total, nothing) for total in totals]
+        heads, tails = (job.relabel(total, mine) for total in totals)
+        later_heads, earlier_tails = (
+            self._others(machine, heads, True),
+            self._others(machine, tails, False),
+        )
         middle = job.relabel(job.combine(later_heads, earlier_tails), 0 - mine)
         results = []
         for step, state in enumerate(suffixes):

@@ -52,6 +52,49 @@ class Share(Linear):
 
 
 @dataclass(frozen=True)
+class ShareAtEnds(Share):
+    """Along one axis at stride 1, whose padding copies the edge and is shorter than the axis."""
+
+    def at_end(self, positions: Sequence[Number]) -> Number:
+        axis, window = self.first_pooled()
+        return positions[axis].equals(0) | positions[axis].equals(window.length - 1)
+
+
+@dataclass(frozen=True)
+class Reflected(ShareAtEnds):
+    """A centred window is its own adjoint, but that the two ends, having no copy, weigh half."""
+
+    reads_padding = True
+
+    def enter(self, fields: State, positions: Sequence[Number], label: Number) -> State:
+        (gradient,) = super().enter(fields, positions, label)
+        return (where(self.at_end(positions), gradient * 2, gradient),)
+
+    def leave(self, state: State, positions: Sequence[Number], first_label: Number) -> State:
+        return (where(self.at_end(positions), state[0] * 0.5, state[0]),)
+
+
+@dataclass(frozen=True)
+class Replicated(ShareAtEnds):
+    """A second sum counts each window's gradient once for each pad in it; the ends get that too."""
+
+    def nothing(self, machine: Machine, width: int) -> State:
+        return super().nothing(machine, width) * 2
+
+    def enter(self, fields: State, positions: Sequence[Number], label: Number) -> State:
+        (gradient,), (axis, window) = super().enter(fields, positions, label), self.first_pooled()
+        output = positions[axis]
+        pads = maximum(window.before - output, output - (window.count - 1 - window.after))
+        return gradient, where(pads > 0, gradient * pads, 0)
+
+    def combine(self, earlier: State, later: State) -> State:
+        return earlier[0] + later[0], earlier[1] + later[1]
+
+    def leave(self, state: State, positions: Sequence[Number], first_label: Number) -> State:
+        return (where(self.at_end(positions), state[0] + state[1], state[0]),)
+
+
+@dataclass(frozen=True)
 class Route(Job):
     """The backward of `Extreme`: each input adds up the gradients of the windows that it won."""
 
@@ -145,6 +188,7 @@ class Runs(Job):
         offset = saved.load_unaligned(total.width, more).to(machine.lane_index)
         ends = every(real, ~(more & winner.equals(offset + following)))
         inputs = [*positions[:axis], winner - self.before, *positions[axis + 1 :]]
+        ends &= within(inputs[axis], self.lengths[axis])  # zeros in the padding may win
         target = machine.pointer("target", self.writes)
         target.scatter(dot(inputs, dense_strides(self.lengths)), total, ends)
         return ()

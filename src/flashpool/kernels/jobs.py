@@ -74,6 +74,11 @@ class Job(ABC):
         return 0
 
     @property
+    def reads_padding(self) -> bool:
+        """Whether the source is read as if the windows' padding lay around it."""
+        return not self.backward
+
+    @property
     def reads_input(self) -> bool:
         """Whether a backward needs the forward's input."""
         return False

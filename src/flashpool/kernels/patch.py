@@ -8,6 +8,7 @@ from functools import partial
 from itertools import groupby
 
 from flashpool.kernels.access import Access
+from flashpool.kernels.edges import mended
 from flashpool.kernels.jobs import Job, View
 from flashpool.trace import (
     Machine,
@@ -15,16 +16,12 @@ from flashpool.trace import (
     Pointer,
     State,
     Value,
-    Variable,
     dot,
     every,
     weave,
-    where,
-    within,
 )
 
 Coordinates = tuple[int, ...]
-FEW_PADS = 8  # along an axis: as many as are worth a load and a select each
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,7 @@ class Patch:
     origin: Sequence[Number]
     lanes: int
     run: int
-    holds_inputs: bool = False  # whether the windows' padding lies around it
+    padded: bool = False  # whether the windows' padding lies around it
     safe: Sequence[int] | None = None  # along each axis, coordinates in [0, safe) need no mask
     ahead: Number = 0  # see `Access`
     fresh: Sequence[range] | None = None  # the coordinates that the patches before did not touch
@@ -58,11 +55,7 @@ class Patch:
             zip(self.job.windows, self.positions(at), strict=True)
         ):
             count = (self.lanes - 1) * self.run + 1 if axis == len(at) - 1 else 1
-            if (
-                self.holds_inputs
-                and window.holds_its_copies
-                and not self._is_safe(axis, at[axis], count)
-            ):
+            if self.padded and window.holds_its_copies and not self._is_safe(axis, at[axis], count):
                 found[axis] += window.source(position) - position
         return found
 
@@ -108,7 +101,7 @@ class Patch:
         for axis, (window, step) in enumerate(zip(self.job.windows, at, strict=True)):
             last, origin, stride = axis == len(row), self.origin[axis], view.strides[axis]
             count, offset = width if last else 1, step * stride
-            copies = window.copies_edge and self.holds_inputs
+            copies = window.copies_edge and self.padded
             if self._is_safe(axis, step, count) or not (window.pooled or last):
                 steps.append(offset)
             elif copies and count == 1:
@@ -124,22 +117,6 @@ class Patch:
     def _mend(
         self, to_row: list[Number], real: Number, first: int, value: Value, start: Pointer
     ) -> Value:
-        """Replaces the lanes that lie in the padding of the last axis with what they copy."""
-        machine, window, row = self.machine, self.job.windows[-1], sum(to_row, start)
-        positions = machine.ramp(self.origin[-1] + first, value.width)
-        if window.before + window.after > FEW_PADS:
-            mended, outside = Variable((value,)), ~within(positions, window.length)
-            ends = self.origin[-1] + first, self.origin[-1] + (first + value.width - 1)
-            for _ in machine.upto(
-                where(every(*(within(at, window.length) for at in ends)), 0, 1), 1
-            ):
-                copies = row.gather(window.source(positions), every(real, outside))
-                mended.set((where(outside, copies.to(value.dtype), value),))
-            return mended.get()[0]
-        pads: list[Number] = list(range(max(first, -window.before), 0))
-        if not self.safe or first + value.width > self.safe[-1]:
-            pads += [window.length + each for each in range(window.after)]
-        for pad in pads:
-            copy = (row + window.source(pad)).load(1, real).to(value.dtype)
-            value = where(positions.equals(pad), copy, value)
-        return value
+        ends = first < 0, not self._is_safe(-1, 0, first + value.width)
+        row, position = sum(to_row, start), self.origin[-1] + first
+        return mended(self.job.windows[-1], row, position, value, real, ends)

@@ -58,7 +58,7 @@ class Tile(JobKernel):
         target = replace(target, safe=target_safe, ahead=self.ahead[1])
         stencil = Stencil(job, target, self.patch)
         fresh = self._fresh(stencil.tables, _times(self.periods, source_steps))
-        source = Patch(machine, job, job.source, source_at, lanes, self.load_run, not job.backward)
+        source = Patch(machine, job, job.source, source_at, lanes, self.load_run, job.reads_padding)
         result = stencil.results(
             replace(source, safe=source_safe, ahead=self.ahead[0], fresh=fresh)
         )
@@ -106,8 +106,9 @@ def edges(job: Job, periods: Sequence[int], lanes: int, lanes_step_back: bool) -
         total = ceil_div(job.target.extents[axis], target_step)
         back = 1 < size <= total and (lanes_step_back or not last)
         final = total - size if back else (total - 1) // size * size
-        # What is safe for any extent, if the axis ends as it starts: with the same padding.
-        beyond = window.reach - 2 * window.before - (1 if job.backward else window.stride)
+        # What is safe for any extent, if the padding is even or, as in causal pools, one-sided.
+        pads = min(2 * window.before, max(window.reach - 1, window.before))
+        beyond = window.reach - pads - (1 if job.backward else window.stride)
         if job.backward:
             beyond = -max(ceil_div(beyond, window.stride), 0) * (window.period == 1)
         usual = size * source_step + beyond, (size - 1) * target_step + 1
