@@ -37,6 +37,7 @@ class Backend(ABC):
     device: torch.device
     needs_dense_rows: bool  # whether a source's fastest axis must have stride 1
     scratch_bytes: int | None = None  # if set, passes work through a large batch in slabs
+    ahead_bytes = 0  # how far ahead kernels prefetch, if they do
     tile_taps: int  # the most that a tile's window may have
 
     @abstractmethod

@@ -91,7 +91,7 @@ def floor_calls(
         items = ceil_div(max(reads, writes), depth)
         sizes = Runtime(items), width, Runtime(reads), Runtime(writes)
         per_item = ceil_div(reads, items), ceil_div(writes, items)
-        wide, ahead = max(reads, writes) * width >= 1 << 30, 1024 * (device.type == "cpu")
+        wide, ahead = max(reads, writes) * width >= 1 << 30, backend.ahead_bytes // _WORD.itemsize
         return backend.prepare(Stream(*sizes, *per_item, ahead, wide=wide))
 
     def call(launches: list[Launch], sources: list[Tensor]) -> list[Tensor]:

@@ -108,6 +108,7 @@ class Stager:
             self.saved_dtype,
             self.pool.index_dtype,
             width,
+            self.backend.ahead_bytes // self.pool.index_dtype.itemsize,
             threads=_streaming(width),
             wide=any(_is_wide(w, dense_strides([each.length for each in w])) for w in passes),
         )
@@ -124,6 +125,7 @@ class Stager:
             self.pool.index_dtype,
             self.saved_dtype,
             width,
+            self.backend.ahead_bytes // self.pool.index_dtype.itemsize,
             reports_strays,
             threads=_streaming(width),
             wide=_is_wide(windows, dense_strides([window.length for window in windows])),

@@ -22,11 +22,13 @@ from flashpool.kernels.reductions import Extreme
 from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Spread
 from flashpool.kernels.tile import Tile, edges, fitted, sharing, steps
+from flashpool.passes import along_rows
 from flashpool.trace import ceil_div, floor_power
 from flashpool.windows import Window
 
 # How far ahead kernels prefetch. Several short rows at once defeat the hardware's prefetcher.
 AHEAD_BYTES = 4096
+_PREFETCHED_WINDOW = 1 << 17  # bytes; the most that is fetched in order while another is read
 _SHORT_TAPS = 12  # along a row; fewer leave most lanes idle if they share one window
 
 
@@ -35,6 +37,7 @@ class CpuBackend(Backend):
     needs_dense_rows = True
     unpooler = unpooler
     tile_taps = 49
+    ahead_bytes = AHEAD_BYTES
     scratch_bytes = 4 << 20
     allocate = staticmethod(launch.allocate)
 
@@ -51,7 +54,7 @@ class CpuBackend(Backend):
     def most_taps(self, outputs: int, along_rows: bool) -> int | None:
         if along_rows:
             return 1 << 14 if outputs < 64 else None
-        return 256 if outputs < 4096 else None
+        return 64 if outputs < 1 << 16 else None
 
     def row_width(self, length: int, dtype: torch.dtype, registers: int = 1) -> int:
         """As many registers as the row fills, up to `registers`; part of one if that covers it."""
@@ -63,15 +66,15 @@ class CpuBackend(Backend):
         return next((n for n in (full // 4, full // 2) if n >= max(length, 4)), full * registers)
 
     def takes_rows_apart(self, windows: Sequence[Window]) -> bool:
-        """Short windows are transposed, which a row allows where a plane is too large."""
         pooled, lanes = [w for w in windows if w.pooled], self.row_width(1 << 10, torch.float32)
+        if not along_rows(windows):  # a window that is one stretch of memory can be prefetched
+            size = 4 * windows[-1].length * prod(window.size for window in pooled)
+            return pooled[-1].size >= 8 and size > _PREFETCHED_WINDOW
+        # Short windows are transposed, which a row allows where a plane is too large.
         planes = prod(window.count for window in windows if not window.pooled)
         whole = min(planes, planes_in_scratch(pooled, 4)) >= lanes
-        return (
-            pooled[-1].size < _SHORT_TAPS
-            and not whole
-            and planes_in_scratch(pooled[-1:], 4) >= lanes
-        )
+        by_row = planes_in_scratch(pooled[-1:], 4) >= lanes
+        return pooled[-1].size < _SHORT_TAPS and by_row and not whole
 
     def choose(self, request: Request) -> Kernel:
         job, square = request.job, self.row_width(1 << 10, request.job.dtype)
@@ -202,7 +205,10 @@ def _next_strip(job: Job, width: int) -> int:
     """For a thread that walks down `width` columns of a window: what it will read next but one."""
     *outer, last = job.windows
     window = outer[-1].size * job.strides[-2] if outer else 0
-    if sum(each.pooled for each in outer) == 1 and window * job.reads.itemsize <= 1 << 17:
+    if (
+        sum(each.pooled for each in outer) == 1
+        and window * job.reads.itemsize <= _PREFETCHED_WINDOW
+    ):
         return max(window, _elements(job.reads))
     return (
         width

@@ -7,6 +7,7 @@ from math import prod
 
 import torch
 
+from flashpool.kernels.access import Access
 from flashpool.kernels.base import Kernel
 from flashpool.layout import dense_strides
 from flashpool.trace import Machine, Number, ceil_div, dot, every, where, within
@@ -22,6 +23,7 @@ class Locate(Kernel):
     saved: torch.dtype
     index_dtype: torch.dtype
     width: int
+    ahead: int  # see `Access`
 
     def cost(self) -> int:
         return 4 * prod(window.count for window in self.passes[-1])
@@ -54,4 +56,4 @@ class Locate(Kernel):
                 real = every(real, within(positions[axis], border.length))
         index = machine.lift(dot(positions, self.plane_strides), machine.lane_index)
         index = where(real, index, -1).broadcast(width)
-        (machine.pointer("target", self.index_dtype) + flat).store(index, inside)
+        Access(machine, [flat], width, inside, self.ahead).store("target", self.index_dtype, index)

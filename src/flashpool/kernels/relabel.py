@@ -7,6 +7,7 @@ from math import prod
 
 import torch
 
+from flashpool.kernels.access import Access
 from flashpool.kernels.base import Kernel
 from flashpool.kernels.unpool import blank_index, raise_flag
 from flashpool.layout import dense_strides
@@ -24,6 +25,7 @@ class Relabel(Kernel):
     index_dtype: torch.dtype
     saved: torch.dtype
     width: int
+    ahead: int  # see `Access`
     reports_strays: bool  # whether such an index, unless it is blank, also sets the saved operand
 
     def cost(self) -> int:
@@ -38,7 +40,9 @@ class Relabel(Kernel):
         item[-1] = item[-1] * self.width
         flat = dot(item, dense_strides(counts))
         inside = machine.inside(item[-1], self.width, counts[-1])
-        index = (machine.pointer("source", self.index_dtype) + flat).load(self.width, inside)
+        index = Access(machine, [flat], self.width, inside, self.ahead).load(
+            "source", self.index_dtype
+        )
         inputs = zip(self.borders or windows, self.in_plane, strict=True)
         plane = [window.length if counted else 1 for window, counted in inputs]
         real = within(index.to(torch.int64), prod(plane))
