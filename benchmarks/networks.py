@@ -76,6 +76,14 @@ def steps(name, compiled):
         yield label, {library: step(trains, library) for library in forwards}
 
 
+def kernel_milliseconds(run):
+    """What the step would take if the host never kept the GPU waiting."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+        torch.cuda.synchronize()
+    return sum(event.device_time_total for event in profile.key_averages()) / 1e3
+
+
 def measure(runs):
     """Median milliseconds over rounds in which the libraries take turns, and peak megabytes."""
     times, peaks = {library: [] for library in runs}, {}
@@ -101,7 +109,9 @@ def main():
     options, results = parser.parse_intermixed_args(), {}
     for name in options.networks:
         for label, runs in steps(name, options.compile):
-            results[f"{name}, {label}"] = measure(runs)
+            results[f"{name}, {label}"] = figures = measure(runs)
+            for library, run in runs.items() if options.compile else ():
+                figures[library].append(kernel_milliseconds(run))
     options.out.write_text(json.dumps(results, indent=1))
 
 

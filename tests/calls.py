@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import reference
 import torch
@@ -181,32 +181,56 @@ def _fixed(rng, kind, lengths, plain):
     return options
 
 
-def check(call, target, function=None, gradient=True):
-    """Compares values, indices and gradients with the reference."""
-    function = function or getattr(flashpool, call.name)
+def variants(call, count):
+    """The call, and then the same layer on other values and batches."""
+    yield call
+    for number in range(1, count):
+        rng = random.Random(call.seed + number)
+        values = rng.choice(["normal", "ties"] + ["special"] * ("lp" not in call.name))
+        shape = (call.shape[0] + number % 2 * (call.shape[0] > 1), *call.shape[1:])
+        yield replace(call, shape=shape, values=values, seed=rng.getrandbits(30))
+
+
+def forced(call, target, algorithm):
+    """The call as a function that uses this algorithm, or None if that refuses it."""
+    try:
+        input = call.input(target.device)
+        plan = flashpool.plan(call.name, input, **call.options, algorithm=algorithm)
+        if call.dtype.is_floating_point:
+            plan.new_offsets()
+    except flashpool.PoolError as error:
+        assert "does not take" in str(error)
+        return None
+    assert algorithm in plan.algorithms
+    return lambda input, **_: plan(input)
+
+
+def check(call, target, *functions, gradient=True):
+    """Compares each function's values, indices and gradients with the reference."""
     input = call.input(target.device).detach()
     original = input.cpu().clone()
     gradient &= call.dtype.is_floating_point
     expected_input = (original.double() if gradient else original).detach().requires_grad_(gradient)
     expected, expected_indices = reference.pool(call.name, expected_input, call.options)
-    result = function(input.requires_grad_(gradient), **call.options)
-    output, indices = result if isinstance(result, tuple) else (result, None)
-    assert output.dtype == call.dtype
     exact = expected_indices is not None or not call.dtype.is_floating_point
     scale = 0 if exact else reference.pool(call.name, finite(original).abs(), call.options)[0].abs()
-    assert_close(output, expected, scale, exact)
-    if call.options.get("return_indices"):
-        assert torch.equal(indices.cpu().long(), expected_indices)
-    if gradient and expected.requires_grad:
+    if expected.requires_grad:
         layout = LAYOUTS[call.seed % len(LAYOUTS)]
-        upstream = Call("", output.shape, {}, call.dtype, layout, seed=call.seed + 1)
+        upstream = Call("", expected.shape, {}, call.dtype, layout, seed=call.seed + 1)
         upstream = upstream.input(target.device)
-        (actual,) = torch.autograd.grad(output, input, upstream)
-        wanted, scale = (
+        wanted, terms = (
             torch.autograd.grad(expected, expected_input, each.cpu().double(), retain_graph=True)[0]
             for each in (upstream, upstream.abs())
         )
-        assert_close(actual, wanted, scale.abs())
+    for function in functions or [getattr(flashpool, call.name)]:
+        result = function(input.requires_grad_(gradient), **call.options)
+        output, indices = result if isinstance(result, tuple) else (result, None)
+        assert output.dtype == call.dtype
+        assert_close(output, expected, scale, exact)
+        if call.options.get("return_indices"):
+            assert torch.equal(indices.cpu().long(), expected_indices)
+        if expected.requires_grad:
+            assert_close(torch.autograd.grad(output, input, upstream)[0], wanted, terms.abs())
     assert_close(input, original, 0, exact=True)
 
 

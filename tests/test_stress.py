@@ -4,13 +4,13 @@ import gc
 import random
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from calls import check, random_call, sliding_call
-from test_values import check_forced
+from calls import check, forced, padded_call, random_call, sliding_call, variants
 
 import flashpool as fp
 from flashpool.passes import ALGORITHMS
@@ -18,15 +18,23 @@ from flashpool.passes import ALGORITHMS
 pytestmark = pytest.mark.stress
 
 
+def many_calls(shard, layers):
+    """Five calls of each layer, and whether they are to have a gradient."""
+    for number in range(layers):
+        rng = random.Random(f"stress {shard} {number}")
+        draw = rng.choice([sliding_call, padded_call, *[partial(random_call, budget=20000)] * 8])
+        gradient = rng.random() < 0.75
+        yield from ((call, gradient) for call in variants(draw(rng), 5))
+
+
 @pytest.mark.parametrize("shard", range(100))
 def test_many_random_calls(hardware, shard):
-    """20,000 calls on a CPU and 5,000 on a GPU; every tenth with each algorithm too."""
-    for number in range(200 if hardware.name == "cpu" else 50):
-        rng = random.Random(f"stress {shard} {number}")
-        call = sliding_call(rng) if number % 8 == 7 else random_call(rng, budget=20000)
-        check(call, hardware, gradient=number % 4 > 0)
-        for algorithm in ALGORITHMS if number % 10 == 9 else ():
-            check_forced(call, hardware, algorithm)
+    """20,000 calls on a CPU and 5,000 on a GPU, by the rules and by each algorithm."""
+    for call, gradient in many_calls(shard, 40 if hardware.name == "cpu" else 10):
+        others = filter(None, (forced(call, hardware, algorithm) for algorithm in ALGORITHMS))
+        check(call, hardware, getattr(fp, call.name), *others, gradient=gradient)
+        assert hardware.launched
+        hardware.launched.clear()
 
 
 @pytest.mark.parametrize(

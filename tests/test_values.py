@@ -15,6 +15,7 @@ from calls import (
     assert_close,
     check,
     finite,
+    forced,
     padded_call,
     random_call,
     sliding_call,
@@ -111,27 +112,12 @@ def test_a_forced_algorithm_matches_the_reference(target, algorithm):
     accepted = []
 
     def test(call):
-        accepted.append(check_forced(call, target, algorithm))
+        if function := forced(call, target, algorithm):
+            check(call, target, function)
+            accepted.append(call)
 
     for_calls(target, algorithm, sliding_call if algorithm == "slide" else random_call, test)
-    assert any(accepted)
-
-
-def check_forced(call, target, algorithm):
-    def build(trains):
-        plan = flashpool.plan(
-            call.name, call.input(target.device), **call.options, algorithm=algorithm
-        )
-        return plan, trains and plan.new_offsets()
-
-    try:
-        plan, _ = build(call.dtype.is_floating_point)
-    except flashpool.PoolError as error:
-        assert "does not take" in str(error)
-        return False
-    assert algorithm in plan.algorithms
-    check(call, target, lambda input, **_: plan(input))
-    return True
+    assert accepted
 
 
 @pytest.mark.parametrize("shard", SHARDS[:2])

@@ -100,7 +100,7 @@ def _choose(
         return Pass("slide", windows, "a long window at stride 1")
     if tiles:
         return Pass("tile", windows, "small windows fit in registers")
-    apart = len(pooled) > 1 and backend.takes_rows_apart(windows)
+    apart = rows and len(pooled) > 1 and backend.takes_rows_apart(windows)
     if rereads <= _MOST_REREADS and not apart:
         return Pass("reduce", windows, "large or uneven windows that overlap little")
     return None

@@ -143,13 +143,9 @@ class Plan:
     def algorithms(self) -> tuple[str, ...]:
         """Of each pass of the forward, in order."""
         stager = self._schedule(False).stager
-        return (
-            ("custom",)
-            if self._kernel
-            else tuple(p.algorithm for p in stager.passes)
-            if stager
-            else ()
-        )
+        if self._kernel:
+            return ("custom",)
+        return tuple(step.algorithm for step in stager.passes) if stager else ()
 
     def __call__(self, input: Tensor) -> Any:
         """The function, with autograd."""

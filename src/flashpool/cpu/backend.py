@@ -22,7 +22,6 @@ from flashpool.kernels.reductions import Extreme
 from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Spread
 from flashpool.kernels.tile import Tile, edges, fitted, sharing, steps
-from flashpool.passes import along_rows
 from flashpool.trace import ceil_div, floor_power
 from flashpool.windows import Window
 
@@ -54,7 +53,7 @@ class CpuBackend(Backend):
     def most_taps(self, outputs: int, along_rows: bool) -> int | None:
         if along_rows:
             return 1 << 14 if outputs < 64 else None
-        return 64 if outputs < 1 << 16 else None
+        return 128 if outputs < 1 << 16 else None
 
     def row_width(self, length: int, dtype: torch.dtype, registers: int = 1) -> int:
         """As many registers as the row fills, up to `registers`; part of one if that covers it."""
@@ -66,11 +65,8 @@ class CpuBackend(Backend):
         return next((n for n in (full // 4, full // 2) if n >= max(length, 4)), full * registers)
 
     def takes_rows_apart(self, windows: Sequence[Window]) -> bool:
+        """Short windows are transposed, which a row allows where a plane is too large."""
         pooled, lanes = [w for w in windows if w.pooled], self.row_width(1 << 10, torch.float32)
-        if not along_rows(windows):  # a window that is one stretch of memory can be prefetched
-            size = 4 * windows[-1].length * prod(window.size for window in pooled)
-            return pooled[-1].size >= 8 and size > _PREFETCHED_WINDOW
-        # Short windows are transposed, which a row allows where a plane is too large.
         planes = prod(window.count for window in windows if not window.pooled)
         whole = min(planes, planes_in_scratch(pooled, 4)) >= lanes
         by_row = planes_in_scratch(pooled[-1:], 4) >= lanes
@@ -164,7 +160,8 @@ class CpuBackend(Backend):
     def slide(self, job: Job, alignment: int) -> Kernel:
         axis, window = job.first_pooled()
         if job.windows[-1].pooled:
-            lanes, stretch = self.row_width(1 << 10, job.dtype), max(1024, window.size // 8 * 16)
+            lanes = self.row_width(window.count, job.dtype, 1 if job.saved else 2)
+            stretch = max(1024, window.size // 16 * 32)
             ahead = _elements(job.reads), _elements(job.writes)
         else:
             registers = 4 if window.size <= 512 else 1
