@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from statistics import geometric_mean
 
 import matplotlib.pyplot as plt
 
@@ -68,20 +69,43 @@ def windows(name):
     return markdown(rows)
 
 
+def dtypes(*names):
+    """Time over float32's on the same shapes."""
+    single, rows = load("cpu/float32")["records"], [["dtype"], *([name] for name in names)]
+    for name in PASSES:
+        rows[0] += [f"{name}, mean", "worst"]
+        for row in rows[1:]:
+            pairs = zip(load(f"cpu/{row[0]}")["records"], single, strict=True)
+            ratios = [a[name][OURS] / b[name][OURS] for a, b in pairs if name in a]
+            row += [f"{geometric_mean(ratios):.2f}x", f"{max(ratios):.2f}x"]
+    return markdown(rows)
+
+
+def summaries(*names):
+    """The last row of each run's table of families."""
+    tables = [report.by_family(load(f"cpu/{name}")["records"]) for name in names]
+    rows = [[name, *table[-1][1:]] for name, table in zip(names, tables, strict=True)]
+    return markdown([["run", *tables[0][0][1:]], *rows])
+
+
+def unpooling():
+    rows = [["case", "layout", "GPU", "CPU"]]
+    for pair in zip(
+        *(load(f"{device}/unpool")["records"] for device in ("gpu", "cpu")), strict=True
+    ):
+        gains = (" / ".join(f"{r[p]['torch'] / r[p][OURS]:.2f}x" for p in PASSES) for r in pair)
+        rows.append([pair[0]["name"], pair[0]["layout"], *gains])
+    return markdown(rows)
+
+
 def networks(name):
     rows = [["network", "torch, ms", "flashpool, ms", "gain", "torch, MB", "flashpool, MB"]]
+    rows[0] += ["gain in kernel time"] * (name == "gpu/compiled")
     for network, results in load(name).items():
-        (before, held), (after, holds) = results["torch"], results[OURS]
-        rows.append(
-            [
-                network,
-                f"{before:.2f}",
-                f"{after:.2f}",
-                f"{before / after:.2f}x",
-                f"{held:.0f}",
-                f"{holds:.0f}",
-            ]
-        )
+        (before, after), peaks, *kernels = zip(results["torch"], results[OURS], strict=True)
+        times = f"{before:.2f}", f"{after:.2f}", f"{before / after:.2f}x"
+        gains = (f"{theirs / ours:.2f}x" for theirs, ours in kernels)
+        rows.append([network, *times, *(f"{peak:.0f}" for peak in peaks), *gains])
     return markdown(rows)
 
 
@@ -148,7 +172,11 @@ def main():
         "gpu_setup": load("gpu/float16")["setup"],
         "cpu_setup": load("cpu/float32")["setup"],
         "gpu_variants": variants("gpu", "float16", "bfloat16", "float32", "perturbed"),
-        "cpu_variants": variants("cpu", "float32", "bfloat16", "perturbed"),
+        "indices": families("gpu/indices"),
+        "cpu_variants": summaries("float32", "perturbed", "one-thread", "inductor"),
+        "one_thread_losses": losses("cpu/one-thread"),
+        "dtypes": dtypes("float16", "bfloat16", "float64"),
+        "unpooling": unpooling(),
         "networks": networks("gpu/networks"),
         "compiled": networks("gpu/compiled"),
         "extras": extras(),

@@ -21,6 +21,30 @@ def test_bench_checks_times_and_reports(tmp_path, capsys):
     assert "downsample" in capsys.readouterr().out
 
 
+def test_bench_times_indices_and_unpooling_with_repeated_indices(tmp_path):
+    case = {"family": "", "shape": [1, 2, 9, 9], "layout": "contiguous", "backward": True}
+    case["args"] = {"kernel_size": 3, "stride": 2}
+    workloads = tmp_path / "workloads.json"
+    workloads.write_text(
+        json.dumps([case | {"name": op, "op": op} for op in ("max_pool", "max_unpool")])
+    )
+    for count, options in ((2, []), (1, ["--indices"])):
+        path = tmp_path / f"{count}.json"
+        main(
+            [
+                "bench",
+                "--device",
+                "cpu",
+                "--workloads",
+                str(workloads),
+                "--json",
+                str(path),
+                *options,
+            ]
+        )
+        assert len(json.loads(path.read_text())["records"]) == count
+
+
 def test_bench_refuses_to_time_a_wrong_result(monkeypatch):
     right = functional.max_pool2d
     monkeypatch.setattr(

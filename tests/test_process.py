@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from calls import check, random_call, sliding_call
+from test_values import KERNELS
 
 import flashpool as fp
 from flashpool.cpu import compiler
@@ -155,14 +156,13 @@ def test_cpu_kernels_stay_inside_their_tensors(any_target, at_end, monkeypatch):
     monkeypatch.setattr(
         backend, "allocate", lambda *described: against_guard_page(*described, at_end)
     )
-    for seed in range(40):
-        call = (sliding_call if seed % 5 == 0 else random_call)(random.Random(seed))
+    drawn = [(random_call if seed % 5 else sliding_call)(random.Random(seed)) for seed in range(40)]
+    for seed, call in enumerate([*drawn, *(call for call in KERNELS.values() for _ in range(2))]):
         call = replace(call, layout=["contiguous", "channels_last"][seed % 2])
 
         def guarded(input, name=call.name, **options):
             copy = against_guard_page(input.shape, input.stride(), input.dtype, at_end)
-            result = getattr(fp, name)(Passing.apply(input, copy, at_end), **options)
-            return result
+            return getattr(fp, name)(Passing.apply(input, copy), **options)
 
         check(call, any_target, guarded)
 
@@ -171,12 +171,12 @@ class Passing(torch.autograd.Function):
     """The input in other memory."""
 
     @staticmethod
-    def forward(ctx, input, memory, at_end):
+    def forward(ctx, input, memory):
         return memory.copy_(input).detach()
 
     @staticmethod
     def backward(ctx, gradient):
-        return gradient, None, None
+        return gradient, None
 
 
 @needs_gpu

@@ -80,6 +80,13 @@ def test_long_windows_need_no_padded_copy(target, name, sizes, layout, mode):
     assert len(target.launched) == 2 * len(sizes) + folds
 
 
+def test_a_max_over_reflections_of_which_only_some_are_in_the_window(target):
+    options = {"kernel_size": 3, "stride": 1, "padding": (1, 2), "padding_mode": "reflect"}
+    input = -1 - torch.rand(2, 4, 5, device=target.device)
+    expected = F.max_pool2d(F.pad(input, (2, 2, 1, 1), "reflect"), 3, 1)
+    assert torch.equal(flashpool.max_pool2d(input, **options), expected)
+
+
 def test_passes_in_slabs_match_the_reference(cpu, monkeypatch):
     monkeypatch.setattr(CpuBackend, "scratch_bytes", 10000)
     launches = []
@@ -216,6 +223,21 @@ KERNELS = {
         "avg_pool1d",
         (1, 1, 99),
         {"kernel_size": 5, "padding": ((0, 2),), "padding_mode": "replicate"},
+    ),
+    "long reflected": Call(
+        "avg_pool2d",
+        (1, 2, 23, 40),
+        {"kernel_size": (19, 25), "stride": 1, "padding": (9, 12), "padding_mode": "reflect"},
+    ),
+    "long replicated": Call(
+        "sum_pool1d",
+        (2, 3, 50),
+        {"kernel_size": 20, "stride": 1, "padding": ((19, 0),), "padding_mode": "replicate"},
+    ),
+    "a wide border": Call(
+        "avg_pool1d",
+        (1, 2, 40),
+        {"kernel_size": 90, "stride": 30, "padding": 60, "padding_mode": "replicate"},
     ),
     "box": Call("avg_pool3d", (1, 2, 9, 8, 12), {"kernel_size": 7, "stride": 1, "padding": 3}),
 }

@@ -8,6 +8,7 @@ import pkgutil
 import platform
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -71,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--cases", nargs="+", default=["*"], metavar="GLOB", help="names or families")
     add("--full", action="store_true", help="on a CPU, inputs of 32 MB or one sample, not 4 MB")
     add("--perturb", type=int, metavar="SEED", help="change every shape at random")
+    add("--indices", action="store_true", help="only the max pools, returning their indices")
     add("--workloads", type=Path, metavar="FILE", help="your own cases, as JSON")
     add("--peer", nargs="+", default=[], metavar="MODULE:NAME", help="further peers to time")
     add("--each", action="store_true", help="list every case, not only the losses")
@@ -81,6 +83,10 @@ def _parser() -> argparse.ArgumentParser:
 def _choose(options: argparse.Namespace, dtype: torch.dtype) -> list[cases.Case]:
     chosen = []
     for case in cases.load(options.workloads and options.workloads.read_text()):
+        if options.indices:
+            if not case.op.endswith("max_pool"):
+                continue
+            case = replace(case, args={**case.args, "return_indices": True})
         if options.perturb is not None:
             case = case.perturbed(random.Random(f"{options.perturb} {case.name}"))
         if options.device == "cpu":

@@ -71,17 +71,24 @@ class PaddedStager(Stager):
             or any(sum(w.pooled for w in windows) > 1 for windows in by_axis)
         ):
             return None
-        by_pass = zip(*map(self._unpadded, by_axis, self.borders), strict=True)
-        passes = [s._replace(windows=w) for s, w in zip(self.passes, by_pass, strict=True)]
+        axes = [*map(_unpadded, by_axis, self.borders)]
+        twice = all(w.holds_its_copies for windows in axes for w in windows if w.mode)
+        if twice and self.pool.extreme and not self.saves:  # a tap's copy changes no maximum
+            axes = [[replace(w, mode="", after=0) for w in windows] for windows in axes]
+        passes = [
+            s._replace(windows=w) for s, w in zip(self.passes, zip(*axes, strict=True), strict=True)
+        ]
         return Stager(self.pool, passes, self.divisor, self.dtype, self.saves, self.backend)
 
-    def _unpadded(self, windows: Sequence[Window], border: Window) -> Sequence[Window]:
-        """One axis in each pass, of which one pools it and takes its border in."""
-        if not border.pooled:
-            return windows
-        at = next(number for number, window in enumerate(windows) if window.pooled)
-        padding = {name: getattr(border, name) for name in ("length", "before", "after", "mode")}
-        window = replace(windows[at], **padding)
-        if self.pool.extreme and not self.saves and window.holds_its_copies:
-            window = replace(window, mode="", after=0)  # a second of the same changes nothing
-        return [*[Window.identity(border.length)] * at, window, *windows[at + 1 :]]
+
+def _unpadded(windows: Sequence[Window], border: Window) -> Sequence[Window]:
+    """One axis in each pass, of which one pools it and takes its border in."""
+    if not border.pooled:
+        return windows
+    at = next(number for number, window in enumerate(windows) if window.pooled)
+    padding = {name: getattr(border, name) for name in ("length", "before", "after", "mode")}
+    return [
+        *[Window.identity(border.length)] * at,
+        replace(windows[at], **padding),
+        *windows[at + 1 :],
+    ]

@@ -117,6 +117,6 @@ class Patch:
     def _mend(
         self, to_row: list[Number], real: Number, first: int, value: Value, start: Pointer
     ) -> Value:
-        ends = first < 0, not self._is_safe(-1, 0, first + value.width)
+        ends = first < 0, not self._is_safe(-1, 0, max(first + value.width, 1))
         row, position = sum(to_row, start), self.origin[-1] + first
         return mended(self.job.windows[-1], row, position, value, real, ends)
