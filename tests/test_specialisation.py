@@ -74,12 +74,12 @@ def one_of_each_kernel():
 
 @pytest.mark.parametrize("gpu", TARGETS, ids=lambda gpu: str(gpu.arch))
 def test_every_kernel_cross_compiles(gpu, monkeypatch):
-    from flashpool.unpooling import Unpooling, unpooler_for
+    from flashpool.unpooling import Unpooling
 
     kernels, backend = one_of_each_kernel(), backends.backend_for(GPU)
     monkeypatch.setattr(backend, "prepare", lambda kernel: kernels.setdefault(kernel, kernel))
-    shapes = (2, 8, 4), (2, 8, 9), ((3,), (2,), (0,))
-    unpooler_for.__wrapped__(Unpooling(*shapes, True, torch.float16, torch.int64, backend))
+    shapes = (2, 8, 4), (9,), ((3,), (2,), (0,))
+    Unpooling(*shapes, True, torch.float16, torch.int64, backend)
     kinds = {type(kernel).__name__ for kernel in kernels.values()}
     assert kinds >= {
         "Tile",

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Protocol
 
 import torch
+from torch import Tensor
 from torch.overrides import handle_torch_function
 
+from flashpool.arrays import from_array
 from flashpool.errors import PoolError, in_context
 from flashpool.pool import Pool
 from flashpool.repeats import repeatable
@@ -37,15 +39,21 @@ def pooling(
 
     def general(input: Any, *args: Any, **kwargs: Any) -> Any:
         if is_proxied(input, *args, *kwargs.values()):
-            return handle_torch_function(function, (input, *args), input, *args, **kwargs)
+            return handle_torch_function(public, (input, *args), input, *args, **kwargs)
         try:
-            return route(pool_of(*args, **kwargs), input)
+            if isinstance(input, Tensor):
+                return route(pool_of(*args, **kwargs), input)
+            tensor, to_array = from_array(input)
         except (PoolError, TypeError) as error:
             raise in_context(name, error) from None
+        results = public(tensor, *args, **kwargs)
+        return tuple(map(to_array, results)) if isinstance(results, tuple) else to_array(results)
 
     PARSERS[name] = pool_of
-    function = repeatable(general, lambda input, *args, **kw: direct(pool_of(*args, **kw), input))
-    return publish(function, name, parse)
+    public: Any = repeatable(
+        general, lambda input, *args, **kw: direct(pool_of(*args, **kw), input)
+    )
+    return publish(public, name, parse)
 
 
 def publish(function: Any, name: str, parse: Callable[..., Any]) -> Any:

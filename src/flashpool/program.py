@@ -52,18 +52,17 @@ class Program:
         steps, plane = self._compile(), target.numel() // self._slabs.total
         scratch = [self._backend.allocate((s.elements,), (1,), s.dtype) for s, _ in steps[:-1]]
         for number, first in enumerate(self._slabs.starts() if steps else ()):
-            address, own = (
-                source.data_ptr() + first * self._source_step,
-                saved + number * self._saved_step,
-            )
-            part = target.as_strided(
-                (self._slabs.size * plane,), (1,), target.storage_offset() + first * plane
-            )
-            for (stage, launch), result in zip(steps, [*scratch, part], strict=True):
+            address = source.data_ptr() + first * self._source_step
+            own = saved + number * self._saved_step
+            for (stage, launch), result in zip(steps, [*scratch, target], strict=True):
+                start = first * plane if result is target else 0
                 if stage.sparse:
-                    result.detach().zero_()
-                launch(address, result.data_ptr(), own + stage.saved_at, input)
-                address = result.data_ptr()
+                    result.detach().as_strided(
+                        (stage.elements,), (1,), result.storage_offset() + start
+                    ).zero_()
+                written = result.data_ptr() + start * result.itemsize
+                launch(address, written, own + stage.saved_at, input)
+                address = written
 
     def _compile(self) -> list[tuple[Stage, Launch]]:
         if self._steps is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,6 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-from flashpool.arrays import from_array
 from flashpool.backend import DEVICE_TYPES
 from flashpool.decompose import decomposed, torch_has
 from flashpool.eager import Runner, runner
@@ -25,10 +23,8 @@ from flashpool.schedule import schedule_for
 from flashpool.sharded import by_shard, is_sharded
 
 
-def route(pool: Pool, input: Any) -> Any:
+def route(pool: Pool, input: Tensor) -> Any:
     """The output, or the output and its indices."""
-    if not isinstance(input, Tensor):
-        return through_arrays(partial(route, pool), input)
     check_strided(input)
     if is_sharded(input):
         counts = pool.output_shape(input.shape, input.dtype)[-pool.rank :]
@@ -57,12 +53,6 @@ def direct(pool: Pool, input: Tensor) -> Runner | None:
         return None
     trains = input.requires_grad and torch.is_grad_enabled()
     return runner(schedule_for(pool, input, trains), trains)
-
-
-def through_arrays(run: Callable[[Tensor], Any], array: Any) -> Any:
-    tensor, to_array = from_array(array)
-    results = run(tensor)
-    return tuple(map(to_array, results)) if isinstance(results, tuple) else to_array(results)
 
 
 def check_strided(input: Tensor) -> None:

@@ -18,13 +18,12 @@ from flashpool.backend import DEVICE_TYPES
 from flashpool.entry import Function, is_proxied, publish
 from flashpool.errors import PoolError, in_context
 from flashpool.kernels.unpool import blank_index
-from flashpool.layout import is_channels_last, strides_in_format
+from flashpool.layout import is_channels_last
 from flashpool.plain import is_bare, is_plain
 from flashpool.pool import FLOATS
-from flashpool.routing import autocasts, check_strided, through_arrays
-from flashpool.schedule import dense
+from flashpool.routing import autocasts, check_strided
 from flashpool.sharded import by_shard, is_sharded
-from flashpool.unpooling import Geometry, Unpooling, unpooler_for
+from flashpool.unpooling import Geometry, Unpooling, unpooling_for
 
 
 def max_unpool(
@@ -40,8 +39,10 @@ def max_unpool(
     if not isinstance(indices, Tensor):
         indices, _ = from_array(indices, "indices")
     if not isinstance(input, Tensor):
-        arguments = indices, kernel_size, stride, padding, output_size
-        return through_arrays(lambda tensor: max_unpool(rank, tensor, *arguments), input)
+        tensor, to_array = from_array(input)
+        return to_array(
+            max_unpool(rank, tensor, indices, kernel_size, stride, padding, output_size)
+        )
     _check(rank, input, indices)
     size = integers("kernel_size", kernel_size, rank)
     geometry = size, strides(stride, size), integers("padding", padding, rank, least=0)
@@ -109,9 +110,14 @@ def _lengths(
 
 def _unpool(lengths: tuple[int, ...], geometry: Geometry, input: Tensor, indices: Tensor) -> Tensor:
     ours = input.device.type in DEVICE_TYPES and is_plain(input) and is_plain(indices)
-    if ours and input.numel() and prod(lengths):
-        return _Differentiable.apply(input, indices, lengths, geometry)
-    return _decomposed(lengths, input, indices)
+    if not (ours and input.numel() and prod(lengths)):
+        return _decomposed(lengths, input, indices)
+    shape, last = tuple(input.shape), is_channels_last(input.shape, input.stride(), len(lengths))
+    described = geometry, last, input.dtype, indices.dtype, backends.backend_for(input.device)
+    unpooling = unpooling_for(shape, lengths, *described)
+    if input.requires_grad and torch.is_grad_enabled():
+        return _Differentiable.apply(unpooling, input, indices)
+    return unpooling.forward(input, indices)[0]
 
 
 def _decomposed(lengths: Sequence[int], input: Tensor, indices: Tensor) -> Tensor:
@@ -128,42 +134,17 @@ def _decomposed(lengths: Sequence[int], input: Tensor, indices: Tensor) -> Tenso
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, indices: Tensor, lengths: tuple[int, ...], geometry: Geometry
-    ) -> Tensor:
-        rank, backend = len(lengths), backends.backend_for(input.device)
-        shape, last = tuple(input.shape), is_channels_last(input.shape, input.stride(), rank)
-        output_shape = shape[:-rank] + lengths
-        described = geometry, last, input.dtype, indices.dtype, backend
-        run = unpooler_for(Unpooling(shape, output_shape, *described))
-        small, large = strides_in_format(shape, last), strides_in_format(output_shape, last)
-        output = backend.allocate(output_shape, large, input.dtype)
-        wrong, saved = run.forward(
-            dense(backend, input, small), dense(backend, indices, small), output
-        )
-        message = f"indices must be -1 or below {prod(lengths)}, the size of an output plane"
-        if input.is_cuda:
-            torch._assert_async(wrong == 0, message)  # asking would wait for the device
-        elif wrong:
-            flat = indices.long()
-            raise PoolError(f"{message}, got some from {flat.min()} to {flat.max()}")
-        ctx.run, ctx.backend, ctx.lengths, ctx.strides = run, backend, lengths, (small, large)
+    def forward(ctx: Any, unpooling: Unpooling, input: Tensor, indices: Tensor) -> Tensor:
+        ctx.unpooling, (output, saved) = unpooling, unpooling.forward(input, indices)
         ctx.save_for_backward(*saved)
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        backend, (small, large), (indices, *saved) = ctx.backend, ctx.strides, ctx.saved_tensors
-        if not is_bare(gradient):
-            with torch.enable_grad():
-                input = torch.zeros_like(indices, dtype=gradient.dtype, requires_grad=True)
-                output = _decomposed(ctx.lengths, input, indices)
-            (result,) = torch.autograd.grad(
-                output, input, gradient, create_graph=torch.is_grad_enabled()
-            )
-            return result, None, None, None
-        result = backend.allocate(tuple(indices.shape), small, gradient.dtype)
-        ctx.run.backward(
-            dense(backend, gradient, large), result, dense(backend, indices, small), *saved
-        )
-        return result, None, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None]:
+        if is_bare(gradient):
+            return None, ctx.unpooling.backward(gradient, *ctx.saved_tensors), None
+        indices, records = ctx.saved_tensors[0], torch.is_grad_enabled()
+        with torch.enable_grad():
+            input = torch.zeros_like(indices, dtype=gradient.dtype, requires_grad=True)
+            output = _decomposed(ctx.unpooling.lengths, input, indices)
+        return None, torch.autograd.grad(output, input, gradient, create_graph=records)[0], None

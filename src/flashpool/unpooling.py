@@ -1,11 +1,10 @@
-"""Max unpooling of plain tensors: the kernels for one kind of call, cached."""
+"""Max unpooling of plain tensors: the kernels for one kind of call, chosen once and cached."""
 
 from __future__ import annotations
 
 from functools import cache, lru_cache
 from itertools import product
 from math import prod
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +13,11 @@ from flashpool.arguments import extremes
 from flashpool.backend import Backend
 from flashpool.errors import PoolError
 from flashpool.kernels.base import Runtime
-from flashpool.kernels.unpool import Shortcut, Unpool, Unpooler
+from flashpool.kernels.unpool import Shortcut, Unpool
 from flashpool.layout import dense_strides, strides_in_format
 from flashpool.pool import LARGEST
 from flashpool.repeats import cached
-from flashpool.schedule import CACHED_SCHEDULES
+from flashpool.schedule import CACHED_SCHEDULES, dense
 from flashpool.stages import NARROW
 from flashpool.trace import ceil_div, dot
 from flashpool.variants import FromIndices
@@ -29,42 +28,70 @@ _MOVED_AS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MOST_NEIGHBOURS = 27  # windows that overlap one, itself included; more cost as much as a table
 
 
-class Unpooling(NamedTuple):
-    shape: tuple[int, ...]
-    output_shape: tuple[int, ...]
-    geometry: Geometry
-    channels_last: bool
-    dtype: torch.dtype
-    index_dtype: torch.dtype
-    backend: Backend
+class Unpooling:
+    """Trusts its callers, as a `Schedule` does, but takes tensors of any strides."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        lengths: tuple[int, ...],
+        geometry: Geometry,
+        channels_last: bool,
+        dtype: torch.dtype,
+        index_dtype: torch.dtype,
+        backend: Backend,
+    ) -> None:
+        self.shape, self.lengths, self.dtype, self.backend = shape, lengths, dtype, backend
+        self.output_shape = shape[: -len(lengths)] + lengths
+        self.strides = strides_in_format(shape, channels_last)
+        self.output_strides = strides_in_format(self.output_shape, channels_last)
+        inputs, outputs = prod(shape), prod(self.output_shape)
+        if outputs > LARGEST:
+            raise PoolError(f"an output of shape {self.output_shape} has more than 2**60 elements")
+        inner = shape[1] if channels_last else 1
+        slabs = prod(shape[: -len(lengths)]) // inner
+        sizes = Runtime(slabs), Runtime(inputs // slabs), Runtime(outputs // slabs)
+        channels = Runtime(inner) if inner > 1 else 1
+        unpool = Unpool(*sizes, channels, _MOVED_AS[dtype.itemsize], index_dtype)
+        shortcut = _shortcut(self, geometry, index_dtype)
+        self._kernels = backend.unpooler(unpool, max(inputs, outputs) >= NARROW, shortcut)
+
+    def forward(self, input: Tensor, indices: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The output, and what backward needs: first of all, indices that give that output."""
+        backend, plane = self.backend, prod(self.lengths)
+        output = backend.allocate(self.output_shape, self.output_strides, self.dtype)
+        operands = dense(backend, input, self.strides), dense(backend, indices, self.strides)
+        wrong, saved = self._kernels.forward(*operands, output)
+        message = f"indices must be -1 or below {plane}, the size of an output plane"
+        if input.is_cuda:
+            torch._assert_async(wrong == 0, message)  # asking would wait for the device
+        elif wrong:
+            flat = indices.long()
+            raise PoolError(f"{message}, got some from {flat.min()} to {flat.max()}")
+        return output, saved
+
+    def backward(self, gradient: Tensor, indices: Tensor, *saved: Tensor) -> Tensor:
+        backend = self.backend
+        result = backend.allocate(self.shape, self.strides, self.dtype)
+        gradient = dense(backend, gradient, self.output_strides)
+        self._kernels.backward(gradient, result, dense(backend, indices, self.strides), *saved)
+        return result
 
 
-@cached
-@lru_cache(CACHED_SCHEDULES)
-def unpooler_for(call: Unpooling) -> Unpooler:
-    inputs, outputs = prod(call.shape), prod(call.output_shape)
-    if outputs > LARGEST:
-        raise PoolError(f"an output of shape {call.output_shape} has more than 2**60 elements")
-    inner = call.shape[1] if call.channels_last else 1
-    slabs = prod(call.shape[: -len(call.geometry[0])]) // inner
-    sizes = Runtime(slabs), Runtime(inputs // slabs), Runtime(outputs // slabs)
-    channels = Runtime(inner) if inner > 1 else 1
-    unpool = Unpool(*sizes, channels, _MOVED_AS[call.dtype.itemsize], call.index_dtype)
-    return call.backend.unpooler(unpool, max(inputs, outputs) >= NARROW, _shortcut(call))
+unpooling_for = cached(lru_cache(CACHED_SCHEDULES)(Unpooling))
 
 
-def _shortcut(call: Unpooling) -> Shortcut | None:
+def _shortcut(call: Unpooling, geometry: Geometry, index_dtype: torch.dtype) -> Shortcut | None:
     """The backward of the max pool that fits these shapes, if its windows overlap little."""
-    size, stride, padding = call.geometry
+    size, stride, padding = geometry
     spans = [ceil_div(taps, step) for taps, step in zip(size, stride, strict=True)]
     if prod(2 * span - 1 for span in spans) > _MOST_NEIGHBOURS:
         return None
-    strides = strides_in_format(call.output_shape, call.channels_last)
+    described = call.output_shape, call.output_strides, call.dtype, call.backend.device
 
     @cache
     def pooling(index_dtype: torch.dtype) -> FromIndices:
         pool = extremes("max", len(size), size, stride, padding)._replace(index_dtype=index_dtype)
-        described = call.output_shape, strides, call.dtype, call.backend.device
         return FromIndices(pool, *described, True, True, reports_strays=True)
 
     def run(input: Tensor, indices: Tensor, output: Tensor, flag: int) -> None:
@@ -72,10 +99,10 @@ def _shortcut(call: Unpooling) -> Shortcut | None:
         schedule.backward(input, schedule.offsets(indices, flag), None, output)
 
     try:
-        schedule = pooling(call.index_dtype)
+        schedule = pooling(index_dtype)
     except PoolError:
         return None
-    if (schedule.output_shape, schedule.channels_last) != (call.shape, call.channels_last):
+    if (schedule.output_shape, schedule.output_strides) != (call.shape, call.strides):
         return None
     steps = dense_strides(call.shape[-len(size) :])
     near = {dot(apart, steps) for apart in product(*(range(1 - span, span) for span in spans))}

@@ -70,7 +70,8 @@ class CpuBackend(Backend):
         planes = prod(window.count for window in windows if not window.pooled)
         whole = min(planes, planes_in_scratch(pooled, 4)) >= lanes
         by_row = planes_in_scratch(pooled[-1:], 4) >= lanes
-        return pooled[-1].size < _SHORT_TAPS and by_row and not whole
+        worth_a_pass = prod(window.count for window in windows) >= 1024
+        return pooled[-1].size < _SHORT_TAPS and by_row and worth_a_pass and not whole
 
     def choose(self, request: Request) -> Kernel:
         job, square = request.job, self.row_width(1 << 10, request.job.dtype)
