@@ -55,6 +55,7 @@ def one_of_each_kernel():
     kernels = {}
     for name, shape, arguments, keywords in [
         ("max_pool2d_with_indices", (2, 8, 16, 16), (2,), {}),
+        ("max_pool2d_with_indices", (2, 8, 16, 16), (9, 1), {}),
         ("max_pool2d", (2, 8, 15, 15), (2,), {}),
         ("avg_pool2d", (2, 8, 16, 16), (3, 2, 1), {"padding_mode": "reflect"}),
         ("max_pool1d", (2, 8, 16), (3, 2, 2), {"padding_mode": "reflect"}),
@@ -66,7 +67,7 @@ def one_of_each_kernel():
         each = schedule(name, shape, arguments, GPU, trains=True, **keywords)
         stages = each.forward_stages() + each.backward_stages()
         stages += each.locate_stages() if "indices" in name else []
-        if "indices" in name:
+        if "indices" in name and len(each.stager.passes) == 1:
             stages += [each.stager.relabel([False, False, True, True], True)]
         kernels |= {stage.kernel.name: stage.kernel for stage in stages}
     return kernels

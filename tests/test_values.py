@@ -239,6 +239,14 @@ KERNELS = {
         (1, 2, 40),
         {"kernel_size": 90, "stride": 30, "padding": 60, "padding_mode": "replicate"},
     ),
+    "rows of a plane": Call(
+        "adaptive_max_pool3d",
+        (1, 4, 10, 8, 7),
+        {"output_size": (None, 6, 3), "return_indices": True},
+    ),
+    "small planes, indices": Call(
+        "max_pool2d", (3, 23, 7, 7), {"kernel_size": 3, "stride": 2, "return_indices": True}
+    ),
     "box": Call("avg_pool3d", (1, 2, 9, 8, 12), {"kernel_size": 7, "stride": 1, "padding": 3}),
 }
 

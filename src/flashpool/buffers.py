@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -73,15 +73,17 @@ def _overlaps_itself(tensor: Any) -> bool:
     return False
 
 
-def filling(
-    buffer: Tensor | None, strides: tuple[int, ...], run: Callable[[Tensor | None], Tensor]
-) -> Tensor:
-    """Has `run` write into the buffer, through a dense copy if the kernels cannot."""
+def usable(buffer: Tensor | None, strides: tuple[int, ...]) -> Tensor | None:
+    """The buffer, if the kernels can write into it."""
+    return buffer if buffer is not None and is_ready(buffer, strides) else None
+
+
+def delivered(result: Tensor, buffer: Tensor | None) -> Tensor:
+    """The result in the caller's buffer, if there is one."""
     if buffer is None:
-        return run(None)
-    if is_ready(buffer, strides):
-        run(buffer)
+        return result
+    if buffer is result:
         torch.autograd.graph.increment_version(buffer)  # autograd may have saved its old values
     else:
-        buffer.detach().copy_(run(None))
+        buffer.detach().copy_(result)
     return buffer

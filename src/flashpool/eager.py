@@ -17,14 +17,7 @@ Runner: TypeAlias = Callable[[Tensor], Any]
 
 
 def runner(schedule: Schedule, trains: bool) -> Runner:
-    if schedule.pool.index_dtype:
-        return partial(_apply_with_indices if trains else _with_indices, schedule)
     return partial(_apply, schedule) if trains else schedule.pooled
-
-
-def _with_indices(schedule: Schedule, input: Tensor) -> tuple[Tensor, Tensor]:
-    saved = schedule.new_saved()
-    return schedule.pooled(input, saved), schedule.indices(saved)
 
 
 class Pooling(torch.autograd.Function):
@@ -34,6 +27,8 @@ class Pooling(torch.autograd.Function):
         if not (schedule.saved_bytes or schedule.keeps_input):
             return schedule.pooled(input)
         saved = schedule.new_saved()
+        if schedule.pool.index_dtype:
+            ctx.set_materialize_grads(False)
         ctx.save_for_backward(saved, input if schedule.keeps_input else None)
         return schedule.pooled(input, saved)
 
@@ -49,15 +44,5 @@ class Pooling(torch.autograd.Function):
         return None, differentiable_backward(schedule.pool, gradient, saved, input, *geometry)
 
 
-class PoolingWithIndices(Pooling):
-    @staticmethod
-    def forward(ctx: Any, schedule: Schedule, input: Tensor) -> Any:
-        ctx.set_materialize_grads(False)
-        output = Pooling.forward(ctx, schedule, input)
-        return output, schedule.indices(ctx.to_save[0] if schedule.saved_bytes else None)
-
-
 # `Function.apply` first prepares for function transforms, which never get this far.
-_apply, _apply_with_indices = (
-    super(torch.autograd.Function, function).apply for function in (Pooling, PoolingWithIndices)
-)
+_apply = super(torch.autograd.Function, Pooling).apply

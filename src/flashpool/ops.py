@@ -139,20 +139,16 @@ def _pool(
         input = _in_format(input, channels_last)
     schedule = schedule_for(pool, input, trains)
     allocate = schedule.backend.allocate
-    saved: Tensor | None
+    saved = None
     if opaque:
         saved = _new_opaque(pool, input, schedule.output_shape)
         assert saved.nbytes >= schedule.saved_bytes
         saved[schedule.saved_bytes :] = 0  # equal inputs must give equal results
     elif trains and (dtype := _saved_dtype(pool, input.dtype)):
         saved = allocate(schedule.output_shape, schedule.output_strides, dtype)
-    else:
-        saved = schedule.new_saved()
-    output = schedule.pooled(input, saved)
-    indices = schedule.indices(saved) if pool.index_dtype else allocate((0,), (1,), input.dtype)
-    if saved is None or not trains:
-        saved = allocate((0,), (1,), input.dtype)
-    return output, indices, saved
+    results = schedule.pooled(input, saved)
+    output, indices = results if pool.index_dtype else (results, allocate((0,), (1,), input.dtype))
+    return output, indices, allocate((0,), (1,), input.dtype) if saved is None else saved
 
 
 def _backward_format(pool: Pool, gradient: Tensor, saved: Tensor, channels_last: bool) -> bool:

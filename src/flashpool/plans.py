@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from flashpool.backend import ALIGNMENT
-from flashpool.buffers import Expected, check_apart, filling
+from flashpool.buffers import Expected, check_apart, delivered, usable
 from flashpool.eager import runner
 from flashpool.entry import PARSERS
 from flashpool.errors import PoolError, in_context
@@ -174,11 +174,11 @@ class Plan:
             raise PoolError("indices can be filled only by a plan with return_indices=True")
         self._outputs._replace(dtypes=(index_dtype,)).check("indices", indices, optional=True)
         check_apart({"out": out, "offsets": offsets, "indices": indices}, {"input": input})
-        saved = schedule.new_saved() if offsets is None else offsets
-        out = filling(out, schedule.output_strides, partial(schedule.forward, input, saved))
+        strides = schedule.output_strides
+        results = schedule.forward(input, offsets, usable(out, strides), usable(indices, strides))
         if index_dtype is None:
-            return out
-        return out, filling(indices, schedule.output_strides, partial(schedule.indices, saved))
+            return delivered(results, out)
+        return tuple(map(delivered, results, (out, indices)))
 
     def backward(
         self,
@@ -208,8 +208,8 @@ class Plan:
             offsets = schedule.offsets(indices)
         elif offsets is None and schedule.saved_bytes:
             raise PoolError(f"the backward of {self._name} needs the offsets that forward filled")
-        run = partial(schedule.backward, gradient, offsets, input)
-        return filling(out, schedule.gradient_strides, run)
+        into = usable(out, schedule.gradient_strides)
+        return delivered(schedule.backward(gradient, offsets, input, into), out)
 
     def measure(self, training: bool = False) -> Measurement:
         """Times the forward, or forward and backward, on random data beside the floor."""

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cached_property, lru_cache
 from math import prod
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from flashpool import backend as backends
 from flashpool.backend import ALIGNMENT, Backend
@@ -54,6 +56,7 @@ class Schedule:
         self.channels_last = is_channels_last(shape, strides, pool.rank)
         self.output_strides = strides_in_format(self.output_shape, self.channels_last)
         self.gradient_strides = strides_in_format(shape, self.channels_last)
+        self._trains, self._indexed = trains, False  # whether the one pass writes the indices
         self.keeps_input = trains and pool.reduction == "lp"
         self.saved_bytes = 0
         self.stager: Stager | None = None  # stays None if there is nothing to compute
@@ -91,7 +94,10 @@ class Schedule:
         parts = pool, passes, divisor, self.dtype, saves, self.backend, borders
         stager = PaddedStager(*parts, not self.one_offset) if borders else Stager(*parts)
         self.stager = stager
-        if stager.saved_dtype:
+        self._indexed = (
+            bool(pool.index_dtype) and len(passes) == 1 and not (borders or self.one_offset)
+        )
+        if stager.saved_dtype and (self._trains or not self._indexed):
             self._slab_saved = stager.saved_starts[-1] * stager.saved_dtype.itemsize
             self.saved_bytes = self._slab_saved * len(self._slabs.starts())
 
@@ -122,6 +128,12 @@ class Schedule:
         in_order = [strides[axis] for axis in self._order]
         if self._slabs.total > 1:
             in_order[0 if self.channels_last else -self.pool.rank - 1] = self._plane_stride
+        if self._indexed:
+            inner, plane = (
+                self.shape[1] if self.channels_last else 1,
+                prod(self.shape[-self.pool.rank :]),
+            )
+            return [self.stager.indexed(in_order, alignment, inner, plane, self._trains)]
         return self.stager.forward(in_order, alignment)
 
     def backward_stages(self) -> list[Stage]:
@@ -134,38 +146,51 @@ class Schedule:
         plane = (0,) * (len(self.shape) - rank) + dense_strides(self.shape[-rank:])
         return [self.stager.locate([plane[axis] for axis in self._order])]
 
-    def new_saved(self) -> torch.Tensor | None:
+    def new_saved(self) -> Tensor | None:
         return self._allocate((self.saved_bytes,), (1,), torch.uint8) if self.saved_bytes else None
 
     def forward(
         self,
-        input: torch.Tensor,
-        saved: torch.Tensor | None = None,
-        output: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+        input: Tensor,
+        saved: Tensor | None = None,
+        output: Tensor | None = None,
+        indices: Tensor | None = None,
+    ) -> Any:
+        """The output, with the indices if the call returns them."""
         if output is None:
             output = self._allocate(self.output_shape, self.output_strides, self.dtype)
+        if self.pool.index_dtype is None:
+            self._fill(input, output, saved, None)
+            return output
+        if indices is None:
+            indices = self._allocate(self.output_shape, self.output_strides, self.pool.index_dtype)
+        saved = self.new_saved() if saved is None else saved
+        self._fill(input, output, saved, indices)
+        return output, indices if self._indexed else self.indices(saved, indices)
+
+    def _fill(
+        self, input: Tensor, output: Tensor, saved: Tensor | None, indices: Tensor | None
+    ) -> None:
         if self.copies:
             input = dense(self.backend, input, self.gradient_strides)
-        self._forward(input, output, _address(saved))
-        return output
+        self._forward(input, output, _address(saved), _address(indices))
 
     @cached_property
-    def pooled(self) -> Callable[..., torch.Tensor]:
+    def pooled(self) -> Callable[..., Any]:
         """`forward` into a fresh output, in as few steps of Python as it can be."""
-        if self.copies or not (launch := self._forward.only_launch()):
+        if self.copies or self.pool.index_dtype or not (launch := self._forward.only_launch()):
             return self.forward
         allocate, shape, strides = self._allocate, self.output_shape, self.output_strides
         dtype = self.dtype
 
-        def forward(input: torch.Tensor, saved: torch.Tensor | None = None) -> torch.Tensor:
+        def forward(input: Tensor, saved: Tensor | None = None) -> Tensor:
             output = allocate(shape, strides, dtype)
             launch(input.data_ptr(), output.data_ptr(), 0 if saved is None else saved.data_ptr(), 0)
             return output
 
         return forward
 
-    def indices(self, saved: torch.Tensor | None, into: torch.Tensor | None = None) -> torch.Tensor:
+    def indices(self, saved: Tensor | None, into: Tensor | None = None) -> Tensor:
         assert self.pool.index_dtype is not None
         if into is None:
             into = self._allocate(self.output_shape, self.output_strides, self.pool.index_dtype)
@@ -175,11 +200,11 @@ class Schedule:
 
     def backward(
         self,
-        gradient: torch.Tensor,
-        saved: torch.Tensor | None,
-        input: torch.Tensor | None = None,
-        into: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+        gradient: Tensor,
+        saved: Tensor | None,
+        input: Tensor | None = None,
+        into: Tensor | None = None,
+    ) -> Tensor:
         if into is None:
             into = self._allocate(self.shape, self.gradient_strides, self.dtype)
         if self.stager is None:
@@ -191,18 +216,18 @@ class Schedule:
         return into
 
 
-def _address(tensor: torch.Tensor | None) -> int:
+def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def dense(backend: Backend, tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+def dense(backend: Backend, tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     """The tensor, or a copy of it, with these strides and aligned."""
     if is_ready(tensor, strides):
         return tensor
     return backend.allocate(tuple(tensor.shape), strides, tensor.dtype).copy_(tensor.detach())
 
 
-def is_ready(tensor: torch.Tensor, strides: tuple[int, ...]) -> bool:
+def is_ready(tensor: Tensor, strides: tuple[int, ...]) -> bool:
     """Whether kernels can take the tensor in place of a fresh one with these strides."""
     own = tensor.stride()
     same = own == strides or all(
@@ -214,7 +239,7 @@ def is_ready(tensor: torch.Tensor, strides: tuple[int, ...]) -> bool:
 cached_schedule = lru_cache(CACHED_SCHEDULES)(Schedule)
 
 
-def schedule_for(pool: Pool, input: torch.Tensor, trains: bool) -> Schedule:
+def schedule_for(pool: Pool, input: Tensor, trains: bool) -> Schedule:
     aligned = input.data_ptr() % ALIGNMENT == 0
     return cached_schedule(
         pool, input.shape, input.stride(), input.dtype, input.device, aligned, trains

@@ -16,7 +16,7 @@ from flashpool.kernels.base import Kernel, Runtime, Threads
 from flashpool.kernels.gradients import Reflected, Replicated, Route, Runs, Share
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.locate import Locate
-from flashpool.kernels.reductions import Extreme, Linear, Total
+from flashpool.kernels.reductions import Extreme, Indexed, Linear, Total
 from flashpool.kernels.relabel import Relabel
 from flashpool.kernels.specialise import free_window
 from flashpool.layout import canonical, dense_strides
@@ -71,6 +71,18 @@ class Stager:
             ceil_div(n, ALIGNMENT) * ALIGNMENT * bool(self.pool.extreme) for n in counts[:-1]
         ]
         return [0, *accumulate([*earlier, counts[-1]])]
+
+    def indexed(
+        self, strides: Sequence[int], alignment: int, inner: int, plane: int, keeps: bool
+    ) -> Stage:
+        """The one pass of a forward that also writes the indices; see `Indexed`."""
+        assert self.pool.index_dtype is not None
+        (step,) = self.passes
+        job = vars(self._job(0, *canonical(step.windows, strides)))
+        indexed = Indexed(
+            **job, indices=self.pool.index_dtype, inner=inner, plane=plane, keeps=keeps
+        )
+        return self.stage(0, step.algorithm, indexed, alignment)
 
     def forward(self, strides: Sequence[int], alignment: int) -> list[Stage]:
         stages = []

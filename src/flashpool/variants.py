@@ -44,17 +44,14 @@ class Custom(Schedule):
         super().__init__(*described)
         self._kernel = kernel
 
-    def forward(
-        self, input: Tensor, saved: Tensor | None = None, output: Tensor | None = None
-    ) -> Tensor:
-        if output is None:
-            output = self._allocate(self.output_shape, self.output_strides, self.dtype)
+    def _fill(
+        self, input: Tensor, output: Tensor, saved: Tensor | None, indices: Tensor | None
+    ) -> None:
         if self.stager:
             if saved is not None and (dtype := self.stager.saved_dtype):
                 saved = saved.view(dtype).as_strided(self.output_shape, self.output_strides)
             self._kernel(input.detach(), output, saved)
-        return output
 
     @property
-    def pooled(self) -> Callable[..., Tensor]:
+    def pooled(self) -> Callable[..., Any]:
         return self.forward

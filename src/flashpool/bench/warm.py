@@ -23,7 +23,6 @@ def kernels_of(case: Case, dtype: torch.dtype, device: torch.device) -> Iterator
     for trains in {False, case.backward}:
         schedule = Schedule(case.pool, case.shape, example.stride(), dtype, device, aligned, trains)
         stages = schedule.forward_stages() + (schedule.backward_stages() if trains else [])
-        stages += schedule.locate_stages() if case.pool.index_dtype else []
         yield from (stage.kernel for stage in stages)
 
 

@@ -14,6 +14,7 @@ from flashpool.cpu.machine import LlvmMachine
 from flashpool.kernels.access import Access, widened
 from flashpool.kernels.gradients import Runs
 from flashpool.kernels.jobs import Job, JobKernel, View
+from flashpool.kernels.reductions import Indexed
 from flashpool.layout import dense_strides
 from flashpool.trace import Machine, Number, Pointer, Value, ceil_div, minimum
 from flashpool.windows import Window
@@ -40,8 +41,10 @@ class Transposed(JobKernel):
         job = self.job
         first = minimum(item[0] * self.lanes, job.windows[0].count - self.lanes)
         read, written = {"source": job.reads}, {"target": job.writes}
-        if job.saved:
+        if job.saved and (not isinstance(job, Indexed) or job.keeps):
             (read if job.backward else written)["saved"] = job.saved
+        if job.index_dtype:
+            written["input"] = job.index_dtype
         room = SCRATCH_BYTES // job.dtype.itemsize + self.square * self.lanes
         scratch = {name: machine.scratch(widened(t), room) for name, t in (read | written).items()}
         for name, dtype in read.items():
@@ -82,6 +85,8 @@ def most_planes(job: Job) -> int:
         return 0
     if job.strides[1:] != dense_strides(job.source.extents)[1:]:
         return 0
+    if isinstance(job, Indexed) and (job.inner, job.plane) != (1, prod(job.source.extents[1:])):
+        return 0  # an index would also count along the first axis
     return min(planes.count, planes_in_scratch(plane, job.dtype.itemsize))
 
 
@@ -95,6 +100,8 @@ def planes_last(job: Job, lanes: int) -> Job:
     windows = (*job.windows[1:], Window.identity(lanes))
     strides = dense_strides([*job.source.extents[1:], lanes])
     reads, writes = widened(job.reads), widened(job.writes)
+    if isinstance(job, Indexed):
+        job = replace(job, inner=lanes)
     return replace(job, windows=windows, strides=strides, reads=reads, writes=writes)
 
 

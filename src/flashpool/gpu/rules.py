@@ -51,9 +51,10 @@ class GpuRules(Backend):
             _row_patch(job, *widths) if along_rows else _channel_patch(job, gcd(*widths))
         )
         moved = lanes * prod(n * w.stride for n, w in zip(periods, job.windows, strict=True))
-        depth = 2 if moved * job.reads.itemsize < (16 if job.backward else 32) else 1
+        light = moved * job.reads.itemsize < (16 if job.backward else 32)
+        depth = 2 if light and not (job.index_dtype and sharing(job)) else 1
         tile = tile_of(job, alignment, periods, lanes, Threads(depth=depth))
-        if along_rows and _stores_poorly(job, widths[1]):
+        if along_rows and _stores_poorly(job, widths[1]) and not job.index_dtype:
             tile = staged_of(job, alignment, _staged_patch(job)) or tile
             scattered = type(tile) is Tile and tile.patch[-1] > 3 * tile.store_run
             if job.backward and scattered and not any(w.mode for w in job.windows):
@@ -136,7 +137,7 @@ def staged_of(job: Job, alignment: int, periods: Sequence[int]) -> StagedTile | 
     table = block * prod(map(ceil_power, tile.patch)) * job.writes.itemsize
     if len(periods) < 2 or prod(tile.patch[:-2]) > 1 or prod(tile.patch) > 64:
         return None
-    if across > block - 16 or table > SHARED_BYTES:
+    if across > block - 16 or table > SHARED_BYTES or job.index_dtype:
         return None
     width = min(_vector(job.writes), floor_power(job.target.extents[-1] + 1))
     return StagedTile(**vars(replace(tile, threads=Threads(block, group=block))), width=width)
@@ -167,7 +168,7 @@ def _row_patch(job: Job, loads: int, stores: int) -> tuple[list[int], int]:
         periods[-1] = min(periods[-1], loads // gcd(loads, source_step), max(32 // last.stride, 1))
         periods[-1] = floor_power(periods[-1])
     # Two results side by side share their loads, which pays if they can share a store too.
-    pairs = stores > 1 or last.stride == 1 or not (job.backward or shared)
+    pairs = stores > 1 or not (job.index_dtype or (last.stride > 1 and (job.backward or shared)))
     if pairs and periods[-1] == last.period == 1 and last.stride <= 3:
         periods[-1] = 2
     taps, narrow = prod(w.size for w in job.windows), periods[-1] * source_step < 4 or loads < 4
@@ -274,4 +275,5 @@ def _source_width(job: Job, alignment: int, widest: int) -> int:
 
 def _access_widths(job: Job, alignment: int) -> tuple[int, int]:
     widest = min(_vector(job.reads), _vector(job.writes))
-    return _source_width(job, alignment, widest), gcd(widest, job.target.extents[-1])
+    stores = gcd(widest, _vector(job.index_dtype or job.writes), job.target.extents[-1])
+    return _source_width(job, alignment, widest), stores

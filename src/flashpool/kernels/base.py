@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from flashpool.trace import Machine, Number
 
 # Every kernel takes these four addresses, in this order; those it does not use may be 0.
+# "input" is the forward's input for a backward that needs it, or else indices.
 OPERANDS = ("source", "target", "saved", "input")
 
 

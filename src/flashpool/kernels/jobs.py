@@ -74,6 +74,11 @@ class Job(ABC):
         return 0
 
     @property
+    def index_dtype(self) -> torch.dtype | None:
+        """Of the flat indices that a forward writes to the operand "input", if it does."""
+        return None
+
+    @property
     def reads_padding(self) -> bool:
         """Whether the source is read as if the windows' padding lay around it."""
         return not self.backward

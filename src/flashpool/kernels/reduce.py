@@ -52,7 +52,7 @@ class Reduce(JobKernel):
         first = within(machine.member, 1)
         mask = every(first, along_taps or machine.inside(item[-1], lanes, job.target.extents[-1]))
         access = Access(machine, [dot(item, job.target.strides)], lanes, mask)
-        job.store(access, job.leave(state, item, 0))
+        job.store(access, job.leave(state, [*item[:-1], machine.ramp(item[-1], lanes)], 0))
 
     def _across(self, machine: Machine, value: Value, op: Callable[[Value, Value], Value]) -> Value:
         while self.job.windows[-1].pooled and value.width > 1:

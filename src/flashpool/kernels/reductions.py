@@ -11,6 +11,7 @@ import torch
 from flashpool.kernels.access import Access
 from flashpool.kernels.jobs import Across, Job
 from flashpool.kernels.powers import power
+from flashpool.layout import dense_strides
 from flashpool.trace import (
     Machine,
     Number,
@@ -22,6 +23,7 @@ from flashpool.trace import (
     minimum,
     where,
 )
+from flashpool.windows import follow
 
 
 def neutral_of(dtype: torch.dtype, greatest: bool) -> float:
@@ -103,6 +105,34 @@ class Extreme(Job):
     @property
     def _label_dtype(self) -> torch.dtype:
         return torch.int64 if self.saved == torch.int64 else torch.int32
+
+
+@dataclass(frozen=True)
+class Indexed(Extreme):
+    """The only pass of a call that returns indices, which it works out from the labels at once."""
+
+    indices: torch.dtype = torch.int64
+    inner: int = 1  # elements from one position of a plane to the next, in a dense input
+    plane: int = 1  # positions
+    keeps: bool = True  # whether the labels are saved too
+
+    @property
+    def index_dtype(self) -> torch.dtype:
+        return self.indices
+
+    def leave(self, state: State, positions: Sequence[Number], first_label: Number) -> State:
+        value, label = super().leave(state, positions, first_label)
+        machine, strides = value.machine, dense_strides(self.source.extents)
+        winner, real = follow(self.windows, positions, label.to(machine.lane_index))
+        flat = machine.lift(dot(winner, strides), machine.lane_index)
+        _, index = divmod(flat // self.inner, self.plane)
+        return value, label, where(real, index, -1).broadcast(value.width)
+
+    def store(self, access: Access, fields: State) -> None:
+        access.store("target", self.writes, fields[0])
+        if self.keeps and self.saved:
+            access.store("saved", self.saved, fields[1])
+        access.store("input", self.indices, fields[2])
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from math import prod
 from flashpool.kernels.base import Runtime
 from flashpool.kernels.gradients import Runs
 from flashpool.kernels.jobs import Job
-from flashpool.kernels.reductions import Linear
+from flashpool.kernels.reductions import Indexed, Linear
 from flashpool.windows import Window
 
 
@@ -49,6 +49,8 @@ def _specialise(job: Job, windows: list[Window], fixed_divisors: set[int]) -> Jo
     if isinstance(job, Linear):
         divisor, gain = (n if n in fixed_divisors else Runtime(n) for n in (job.divisor, job.gain))
         return replace(job, divisor=divisor, gain=gain)
+    if isinstance(job, Indexed):
+        return replace(job, inner=_unless(1, job.inner), plane=Runtime(job.plane))
     if isinstance(job, Runs):
         return replace(job, lengths=tuple(map(Runtime, job.lengths)))
     return job
