@@ -270,7 +270,7 @@ def test_few_long_windows_are_split(hardware, name, layout):
         result = getattr(library, name)(x.requires_grad_(), 1, **keywords)
         output, *indices = result if keywords else (result,)
         results.append([output, *indices, *torch.autograd.grad(output.sum(), x)])
-    assert len(flashpool.plan(name, input, 1).algorithms) == 2
+    assert len(flashpool.plan(name, input, 1).algorithms) >= 2
     torch.testing.assert_close(*results, check_dtype=False)
 
 

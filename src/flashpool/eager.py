@@ -17,6 +17,7 @@ Runner: TypeAlias = Callable[[Tensor], Any]
 
 
 def runner(schedule: Schedule, trains: bool) -> Runner:
+    schedule.streamline()
     return partial(_apply, schedule) if trains else schedule.pooled
 
 

@@ -146,7 +146,7 @@ def _pool(
         saved[schedule.saved_bytes :] = 0  # equal inputs must give equal results
     elif trains and (dtype := _saved_dtype(pool, input.dtype)):
         saved = allocate(schedule.output_shape, schedule.output_strides, dtype)
-    results = schedule.pooled(input, saved)
+    results = schedule.forward(input, saved)
     output, indices = results if pool.index_dtype else (results, allocate((0,), (1,), input.dtype))
     return output, indices, allocate((0,), (1,), input.dtype) if saved is None else saved
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -70,6 +70,7 @@ class Schedule:
         self._forward = self._program(self.forward_stages, self._plane_stride * dtype.itemsize)
         self._backward = self._program(self.backward_stages, plane * dtype.itemsize)
         self._locate = self._program(self.locate_stages, 0)
+        self.pooled: Callable[..., Any] = self.forward  # of an input and what to save
 
     def _program(self, stages: Callable[[], list[Stage]], source_step: int) -> Program:
         return Program(stages, self.backend, self._slabs, source_step, self._slab_saved)
@@ -175,11 +176,12 @@ class Schedule:
             input = dense(self.backend, input, self.gradient_strides)
         self._forward(input, output, _address(saved), _address(indices))
 
-    @cached_property
-    def pooled(self) -> Callable[..., Any]:
-        """`forward` into a fresh output, in as few steps of Python as it can be."""
-        if self.copies or self.pool.index_dtype or not (launch := self._forward.only_launch()):
-            return self.forward
+    def streamline(self) -> None:
+        """Makes `pooled` take as few steps of Python as it can, which compiles the forward."""
+        if self.pooled != self.forward or self.copies or self.pool.index_dtype:
+            return
+        if not (launch := self._forward.only_launch()):
+            return
         allocate, shape, strides = self._allocate, self.output_shape, self.output_strides
         dtype = self.dtype
 
@@ -188,7 +190,7 @@ class Schedule:
             launch(input.data_ptr(), output.data_ptr(), 0 if saved is None else saved.data_ptr(), 0)
             return output
 
-        return forward
+        self.pooled = forward
 
     def indices(self, saved: Tensor | None, into: Tensor | None = None) -> Tensor:
         assert self.pool.index_dtype is not None

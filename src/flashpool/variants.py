@@ -52,6 +52,5 @@ class Custom(Schedule):
                 saved = saved.view(dtype).as_strided(self.output_shape, self.output_strides)
             self._kernel(input.detach(), output, saved)
 
-    @property
-    def pooled(self) -> Callable[..., Any]:
-        return self.forward
+    def streamline(self) -> None:
+        """There is no launch to go straight to."""
