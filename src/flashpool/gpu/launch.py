@@ -71,7 +71,8 @@ def prepare(kernel: Kernel, device: int) -> Launch:
     template, integers = kernel.template()
     start, handle, metadata, formulas = _load(template, device)
     block = metadata.num_warps * metadata.target.warp_size
-    sizes = struct.pack("8I", programs(kernel), 1, 1, block, 1, 1, metadata.shared, 0)
+    grid = min(programs(kernel), 1 << 31)  # which the driver refuses, if the allocator has not
+    sizes = struct.pack("8I", grid, 1, 1, block, 1, 1, metadata.shared, 0)
     # Triton appends two pointers to scratch memory, which these kernels do not use.
     values = *evaluate(formulas, integers, 64 if kernel.wide else 32), 0, 0
     parameters, function = struct.pack(f"{len(values)}q", *values), ctypes.c_void_p(handle)
