@@ -46,10 +46,14 @@ def compare(
     contenders: Mapping[Key, Sequence[Call]], device: torch.device, seconds: float = 0.03
 ) -> dict[Key, float]:
     """Each contender is the same call on each copy of the input, and gets about `seconds`."""
+    best: dict[Key, float] = {}
     if device.type == "cuda":
         with torch.cuda.device(device):
-            return {name: _device_time(calls) for name, calls in contenders.items()}
-    best: dict[Key, float] = {}
+            # Twice in turn: for a moment after memory is freed, everything runs 15% slower.
+            for name, calls in [*contenders.items()] * 2:
+                if best.get(name, 0) < 1e3:
+                    best[name] = min(best.get(name, float("inf")), _device_time(calls))
+        return best
     for _ in range(_ROUNDS):  # taking turns spreads a noisy neighbour over all of them
         for name, (call, *_) in contenders.items():
             if best.get(name, 0) < 10 * seconds:

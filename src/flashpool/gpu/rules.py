@@ -209,8 +209,10 @@ def _preloads(job: Job) -> bool:
 
 
 def _gains_nothing_from_a_patch(job: Job, loads: int, stores: int) -> bool:
-    """Windows far apart along a row share little, so a tile pays only by its vector accesses."""
+    """Windows that are far apart share little, so a tile pays only by its vector accesses."""
     last, overlaps = job.windows[-1], len(sharing(job))
+    if not last.pooled:  # a period of uneven bins is too much for one thread
+        return not job.backward and _fits_one_thread(job, prod(job.target.extents) // loads)
     if last.stride <= 2 or any(window.mode for window in job.windows):
         return False
     if job.backward:  # an odd stride would have to stage rows that are aligned as they are
@@ -243,6 +245,8 @@ def _group(job: Job, loads: int, items: int) -> int:
     *outer, last = job.windows
     caps = ((8, 4), (32, 8), (256, 32)) if last.pooled else ((8, 4), (64, 8), (1024, 16))
     most = next((cap for upto, cap in caps if loads <= upto), 256 if last.pooled else 32)
+    if last.pooled and 16 < loads <= 32 and 32 * items < BUSY_THREADS:
+        most = 16  # so few threads wait on each trip, and should make only one
     least = 1 if loads <= 4 else 16 if last.pooled else 4
     if last.pooled and loads <= 64 and (last.reach > last.stride or any(w.pooled for w in outer)):
         least = floor_power(max(loads // 8, 1))  # neighbouring windows fill the lines
