@@ -130,10 +130,8 @@ class Schedule:
         if self._slabs.total > 1:
             in_order[0 if self.channels_last else -self.pool.rank - 1] = self._plane_stride
         if self._indexed:
-            inner, plane = (
-                self.shape[1] if self.channels_last else 1,
-                prod(self.shape[-self.pool.rank :]),
-            )
+            inner = self.shape[1] if self.channels_last else 1
+            plane = prod(self.shape[-self.pool.rank :])
             return [self.stager.indexed(in_order, alignment, inner, plane, self._trains)]
         return self.stager.forward(in_order, alignment)
 

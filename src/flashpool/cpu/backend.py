@@ -75,10 +75,7 @@ class CpuBackend(Backend):
 
     def choose(self, request: Request) -> Kernel:
         job, square = request.job, self.row_width(1 << 10, request.job.dtype)
-        registers = min(
-            _across_planes(request, square),
-            most_planes(job) // square,
-        )
+        registers = min(_across_planes(request, square), most_planes(job) // square)
         if not registers:
             return super().choose(request)
         lanes = square * floor_power(registers)
