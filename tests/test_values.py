@@ -95,6 +95,7 @@ def test_passes_in_slabs_match_the_reference(cpu, monkeypatch):
         kind = rng.choice(["max", "avg"])
         options = {"kernel_size": (rng.choice([5, 13]), 17), "stride": 1, "padding": 2}
         options |= {"return_indices": True} if kind == "max" else {}
+        options["padding_mode"] = rng.choice([None, None, *MODES])
         shape = rng.choice([(7,), (1, 5), (5, 1), (3, 3)]) + (24, 50)  # noqa: RUF005
         return Call(
             f"{kind}_pool2d", shape, options, layout=rng.choice(LAYOUTS), seed=rng.getrandbits(30)

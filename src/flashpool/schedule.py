@@ -90,8 +90,9 @@ class Schedule:
             passes = split(windows, self.backend, offsets, divisible, algorithm)
         _, strides = canonical(borders or passes[0].windows, [self.strides[i] for i in self._order])
         self.copies = self.backend.needs_dense_rows and strides[-1] != 1
-        if len(passes) > 1 and not borders and pool.reduction != "lp":
-            passes = self._in_slabs(passes)
+        if len(passes) > 1 and pool.reduction != "lp" and (slab := self._slab(passes[0])):
+            passes = [step._replace(windows=(*slab, *step.windows[len(slab) :])) for step in passes]
+            borders = borders and [*slab, *borders[len(slab) :]]
         parts = pool, passes, divisor, self.dtype, saves, self.backend, borders
         stager = PaddedStager(*parts, not self.one_offset) if borders else Stager(*parts)
         self.stager = stager
@@ -102,20 +103,19 @@ class Schedule:
             self._slab_saved = stager.saved_starts[-1] * stager.saved_dtype.itemsize
             self.saved_bytes = self._slab_saved * len(self._slabs.starts())
 
-    def _in_slabs(self, passes: list[Pass]) -> list[Pass]:
-        """The passes over as many planes (or channels-last samples) as the scratch should hold."""
+    def _slab(self, first: Pass) -> list[Window]:
+        """The leading axes of as many planes or samples as the scratch should hold, if not all."""
         leading = 1 if self.channels_last else len(self.shape) - self.pool.rank
-        total, scratch = prod(self.shape[:leading]), prod(w.count for w in passes[0].windows) * 4
+        total, scratch = prod(self.shape[:leading]), prod(w.count for w in first.windows) * 4
         if not self.backend.scratch_bytes or scratch <= self.backend.scratch_bytes or total == 1:
-            return passes
+            return []
         slabs = ceil_div(total, max(self.backend.scratch_bytes * total // scratch, 1))
         self._slabs = Slabs(total, ceil_div(total, slabs))
-        planes, _ = canonical(passes[0].windows[:leading], self.strides[:leading])
+        planes, _ = canonical(first.windows[:leading], self.strides[:leading])
         self.copies |= len(planes) > 1
         strides = self.gradient_strides if self.copies else self.strides
-        (self._plane_stride,) = canonical(passes[0].windows[:leading], strides[:leading])[1]
-        front = [*[Window.identity(1)] * (leading - 1), Window.identity(self._slabs.size)]
-        return [step._replace(windows=(*front, *step.windows[leading:])) for step in passes]
+        (self._plane_stride,) = canonical(first.windows[:leading], strides[:leading])[1]
+        return [*[Window.identity(1)] * (leading - 1), Window.identity(self._slabs.size)]
 
     def _in_memory_order(self, pooled: list[Window]) -> list[Window]:
         by_axis = [*map(Window.identity, self.shape[: -self.pool.rank]), *pooled]

@@ -13,7 +13,7 @@ from flashpool.backend import Backend, Launch
 from flashpool.kernels.unpool import Shortcut, Unpool, Unpooler, UnpoolKernel, raise_flag
 from flashpool.trace import Machine, Number, Value, ceil_div, every, minimum
 
-_CHANNELS = 32  # side by side in one thread, which keeps threads off each other's cache lines
+_CHANNELS = 64  # side by side in one thread, which keeps threads off each other's cache lines
 
 
 @dataclass(frozen=True)
