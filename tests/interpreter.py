@@ -26,6 +26,8 @@ InterpreterBuilder.create_splat = splat
 @functools.lru_cache(256)
 def interpreted(template):
     traced = trace(template, InterpretedFunction(tl.sum.fn))
+    # The interpreter restores only the modules that a kernel names, and `tl.sum` has it patch this.
+    traced.function.__globals__["core"] = tl.core
     return InterpretedFunction(traced.function), traced.parameters
 
 
