@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import torch
@@ -11,39 +11,41 @@ from torch import Tensor
 
 from flashpool.ops import differentiable_backward
 from flashpool.plain import is_bare
-from flashpool.schedule import Schedule
+from flashpool.schedule import CACHED_SCHEDULES, Schedule
 
 Runner: TypeAlias = Callable[[Tensor], Any]
 
 
 def runner(schedule: Schedule, trains: bool) -> Runner:
     schedule.streamline()
-    return partial(_apply, schedule) if trains else schedule.pooled
+    return _differentiable(schedule) if trains else schedule.pooled
 
 
-class Pooling(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, schedule: Schedule, input: Tensor) -> Any:
-        ctx.schedule = schedule
-        if not (schedule.saved_bytes or schedule.keeps_input):
-            return schedule.pooled(input)
-        saved = schedule.new_saved()
-        if schedule.pool.index_dtype:
-            ctx.set_materialize_grads(False)
-        ctx.save_for_backward(saved, input if schedule.keeps_input else None)
-        return schedule.pooled(input, saved)
+@lru_cache(CACHED_SCHEDULES)
+def _differentiable(schedule: Schedule) -> Runner:
+    """A class for each schedule, since autograd takes its time over every further argument."""
+    pooled, saves = schedule.pooled, schedule.saved_bytes or schedule.keeps_input
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None, *indices: Any) -> tuple[None, Tensor | None]:
-        schedule = ctx.schedule
-        saved, input = ctx.saved_tensors or (None, None)
-        if gradient is None:
-            return None, None
-        if is_bare(gradient):
-            return None, schedule.backward(gradient, saved, input)
-        geometry = schedule.shape, schedule.channels_last
-        return None, differentiable_backward(schedule.pool, gradient, saved, input, *geometry)
+    class Pooling(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, input: Tensor) -> Any:
+            if not saves:
+                return pooled(input)
+            saved = schedule.new_saved()
+            if schedule.pool.index_dtype:
+                ctx.set_materialize_grads(False)
+            ctx.save_for_backward(saved, input if schedule.keeps_input else None)
+            return pooled(input, saved)
 
+        @staticmethod
+        def backward(ctx: Any, gradient: Tensor | None, *indices: Any) -> Tensor | None:
+            saved, input = ctx.saved_tensors or (None, None)
+            if gradient is None:
+                return None
+            if is_bare(gradient):
+                return schedule.backward(gradient, saved, input)
+            geometry = schedule.shape, schedule.channels_last
+            return differentiable_backward(schedule.pool, gradient, saved, input, *geometry)
 
-# `Function.apply` first prepares for function transforms, which never get this far.
-_apply = super(torch.autograd.Function, Pooling).apply
+    # `Function.apply` first prepares for function transforms, which never get this far.
+    return super(torch.autograd.Function, Pooling).apply

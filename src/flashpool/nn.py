@@ -7,7 +7,7 @@ without them has the state of torch's.
 from __future__ import annotations
 
 import re
-from functools import wraps
+from functools import update_wrapper
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,12 @@ from flashpool.dropin import STAND_INS
 from flashpool.errors import PoolError
 
 
+def _scripted_as(theirs: Any, ours: Any) -> Any:
+    """Our `forward`, with the source and the globals of torch's for TorchScript to read."""
+    forward = FunctionType(ours.__code__, theirs.__globals__, argdefs=ours.__defaults__)
+    return update_wrapper(forward, theirs)
+
+
 class _Pooling(nn.Module):
     """Calls the function that is named like the class."""
 
@@ -30,27 +36,16 @@ class _Pooling(nn.Module):
 
     if TYPE_CHECKING:
         _functions: tuple[Any, Any]  # ours, and the stand-in for torch's
-        _torch_forward: Any
         _arguments: Any
 
     def __init_subclass__(cls: Any) -> None:
         if cls.__module__ == __name__ and not cls.__name__.startswith("_"):
             name = re.sub(r"(?<=.)(?=[A-Z][a-z])", "_", cls.__name__).lower()
             cls._functions = getattr(functional, name), STAND_INS.get(name)
-            theirs = cls.__bases__[-1].forward  # TorchScript compiles it under its own name
-            cls._torch_forward = wraps(theirs, ("__annotations__", "__defaults__"))(
-                FunctionType(theirs.__code__, theirs.__globals__, "_torch_forward")
-            )
+            cls.forward = _scripted_as(cls.__bases__[-1].forward, cls.forward)
 
-    # The result has no annotation, which TorchScript would hold against what it infers.
-    def forward(self, input: Tensor):  # type: ignore[no-untyped-def]
-        if torch.jit.is_scripting():
-            return self._torch_forward(input)
-        else:
-            return self._run(input)
-
-    def _run(self, input: Tensor) -> Any:
-        return self._functions[int(self.converted)](input, *self._arguments(), **self.extras)
+    def forward(self, input: Tensor) -> Any:
+        return self._functions[self.converted](input, *self._arguments(), **self.extras)
 
     def _keep_extras(self, **options: tuple[Any, Any]) -> None:
         """Each option is its value and its default."""
@@ -85,8 +80,8 @@ class _Extreme(_Pooling):
         self._keep_extras(padding_mode=(padding_mode, None), index_dtype=(index_dtype, torch.int64))
 
     def _arguments(self) -> tuple[Any, ...]:
-        geometry = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
-        return *geometry, self.return_indices
+        size, stride, padding = self.kernel_size, self.stride, self.padding
+        return size, stride, padding, self.dilation, self.ceil_mode, self.return_indices
 
 
 class _Average(_Pooling):
@@ -163,11 +158,8 @@ class _Unpool(_Pooling):
     def forward(  # type: ignore[override]
         self, input: Tensor, indices: Tensor, output_size: list[int] | None = None
     ) -> Tensor:
-        if torch.jit.is_scripting():
-            return self._torch_forward(input, indices, output_size)
-        else:
-            geometry = self.kernel_size, self.stride, self.padding
-            return self._functions[int(self.converted)](input, indices, *geometry, output_size)
+        geometry = self.kernel_size, self.stride, self.padding
+        return self._functions[self.converted](input, indices, *geometry, output_size)
 
 
 class MaxPool1d(_Extreme, nn.MaxPool1d):

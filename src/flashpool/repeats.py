@@ -11,7 +11,7 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _len_torch_dispatch_stack
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from flashpool.backend import ALIGNMENT
 from flashpool.eager import Runner
@@ -49,8 +49,9 @@ def repeatable(
         return []
 
     def function(input: Any, *args: Any, **kwargs: Any) -> Any:
-        watched = is_compiling() or _len_torch_dispatch_stack() or forward_ad._current_level >= 0
-        if watched or type(input) not in PLAIN:
+        if is_dynamo_compiling() or type(input) not in PLAIN:
+            return general(input, *args, **kwargs)
+        if _len_torch_dispatch_stack() or forward_ad._current_level >= 0:
             return general(input, *args, **kwargs)
         try:
             key = input.nbytes, input.data_ptr() % ALIGNMENT, is_grad_enabled()

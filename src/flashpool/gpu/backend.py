@@ -18,6 +18,8 @@ class GpuBackend(GpuRules):
     def __init__(self, device: torch.device) -> None:
         self.device, self._index = device, device.index
         self._tuned: dict[Request, Kernel] = {}
+        if torch.cuda.device_count() == 1:  # then it is always the current one
+            self.allocate = _empty_strided_cuda  # type: ignore[method-assign]
 
     def allocate(
         self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype

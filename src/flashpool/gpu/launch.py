@@ -78,11 +78,12 @@ def prepare(kernel: Kernel, device: int) -> Launch:
     parameters, function = struct.pack(f"{len(values)}q", *values), ctypes.c_void_p(handle)
     pack = struct.Struct(f"{_CONFIGURATION}4Q{len(parameters)}s").pack_into
     current_device, stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+    several = torch.cuda.device_count() > 1
 
     def launch(source: int, target: int, saved: int, input: int) -> None:
         packed, pointers = _memory.parts
         pack(packed, 0, sizes, stream(device), source, target, saved, input, parameters)
-        if current_device() != device or start(packed, function, pointers, None):
+        if (several and current_device() != device) or start(packed, function, pointers, None):
             with torch.cuda.device(device):
                 torch.cuda.set_device(device)  # gives a new thread the device's context
                 if status := start(packed, function, pointers, None):
