@@ -107,7 +107,8 @@ def test_only_pools_that_fuse_well_are_left_to_the_compiler(hardware, arguments,
         lambda x: fp.avg_pool2d(x, *arguments), backend=recording(graphs), fullgraph=True
     )
     torch.testing.assert_close(compiled(input), F.avg_pool2d(input, *arguments), check_stride=True)
-    fuses = hardware.name == "cuda" and not trains and arguments[0] <= (3 if last else 2)
+    largest = {(True, False): 3, (False, True): 0}.get((last, trains), 2)
+    fuses = hardware.name == "cuda" and arguments[0] <= largest
     assert ("flashpool.pool" in graphs[0]) != fuses
 
 

@@ -35,7 +35,7 @@ def route(pool: Pool, input: Tensor) -> Any:
     trains = input.requires_grad and torch.is_grad_enabled()
     if needs_torch(input):
         output, indices = decomposed(pool, input, pool.index_dtype is not None)
-    elif not trains and _fuses_better(pool, input):
+    elif _fuses_better(pool, input, trains):
         # Inductor would store the result of a cast.
         output, indices = decomposed(pool, input, False, widens=False)
     else:
@@ -86,19 +86,22 @@ def autocasts(input: Tensor, reduction: str, rank: int, indices: bool = False) -
     return reduction == "lp"
 
 
-def _fuses_better(pool: Pool, input: Tensor) -> bool:
+def _fuses_better(pool: Pool, input: Tensor, trains: bool) -> bool:
     """Whether Inductor's own kernel is near the floor, and spares its neighbours a pass as well."""
     # The flag, since torch 2.11 traces is_exporting() as true under torch.compile too.
     if not torch.compiler.is_compiling() or torch.compiler._is_exporting_flag:
         return False
     if pool.index_dtype or pool.reduction not in ("max", "avg") or input.device.type == "cpu":
         return False
+    channels_last = is_channels_last(input.shape, input.stride(), pool.rank)
+    if trains and not channels_last:
+        return False
     if pool.adaptive:
         whole = all(count == 1 for count in pool.size)
         return whole and pool.reduction == "avg" and input.is_floating_point()
     if pool.rank != 2 or pool.ceil_mode or pool.dilation != (1, 1) or not torch_has(pool, input):
         return False
-    if is_channels_last(input.shape, input.stride(), 2) and max(pool.size) <= 3:
+    if channels_last and not trains and max(pool.size) <= 3:
         return True
     apart = all(size <= stride for size, stride in zip(pool.size, pool.stride, strict=True))
     return apart and max(pool.size) <= 4 and not any(pool.padding)
