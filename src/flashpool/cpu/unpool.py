@@ -11,9 +11,10 @@ from torch import Tensor
 
 from flashpool.backend import Backend, Launch
 from flashpool.kernels.unpool import Shortcut, Unpool, Unpooler, UnpoolKernel, raise_flag
-from flashpool.trace import Machine, Number, Value, ceil_div, every, minimum
+from flashpool.trace import Machine, Number, Value, ceil_div, minimum
 
 _CHANNELS = 64  # side by side in one thread, which keeps threads off each other's cache lines
+_AHEAD = 1024  # outputs; the processor does not foresee a walk that goes backwards and jumps about
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,13 @@ class InOrder(UnpoolKernel):
     ) -> Iterator[tuple[Value, ...]]:
         """Each input's place in the slab, and then what `named` gives."""
         inner, low = self.unpool.inner, item[1] * _CHANNELS
+        high = minimum(low + _CHANNELS, inner)
         for row in machine.range(0, self.unpool.inputs, inner):
-            first = self.unpool.inputs - inner - row if backwards else row
-            for channel in (
-                [0] if inner == 1 else machine.range(low, minimum(low + _CHANNELS, inner))
-            ):
-                yield first + channel, *self.named(machine, item[0], first + channel, 1, channel)
+            for channel in [0] if inner == 1 else machine.range(low, high):
+                at = row + channel
+                if backwards:
+                    at, channel = self.unpool.inputs - 1 - at, inner - 1 - channel
+                yield at, *self.named(machine, item[0], at, 1, channel)
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,12 @@ class Withdraw(InOrder):
         source = self.large(machine, "source", item[0], self.unpool.dtype)
         marks = self.large(machine, "saved", item[0], torch.uint8)
         for at, place, exists, _ in self.inputs(machine, item, backwards=True):
-            first = every(exists, (marks + place).load(1).equals(0))
+            machine.prefetch(source + (place - _AHEAD), 1)
+            # In arithmetic, as LLVM would make a branch of a choice, and none can be predicted.
+            wanted = (marks + place).load(1, exists, fill=1).to(self.unpool.dtype) - 1
             (marks + place).store(machine.constant(1, torch.uint8), exists)
-            (self.small(machine, "target", item[0]) + at).store((source + place).load(1, first))
+            gradient = (source + place).load(1) & wanted
+            (self.small(machine, "target", item[0]) + at).store(gradient)
 
 
 @dataclass(frozen=True)
