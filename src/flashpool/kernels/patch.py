@@ -100,7 +100,7 @@ class Patch:
         masks, steps, mend = [wanted], [dot(self.origin, view.strides)], None
         for axis, (window, step) in enumerate(zip(self.job.windows, at, strict=True)):
             last, origin, stride = axis == len(row), self.origin[axis], view.strides[axis]
-            count, offset = width if last else 1, step * stride
+            count, offset = width if last else 1, step and step * stride
             copies = window.copies_edge and self.padded
             if self._is_safe(axis, step, count) or not (window.pooled or last):
                 steps.append(offset)
