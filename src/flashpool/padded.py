@@ -29,21 +29,26 @@ class PaddedStager(Stager):
     def gradient_dtype(self) -> torch.dtype:
         return widened(self.dtype)  # it is rounded once, after folding
 
-    def forward(self, strides: Sequence[int], alignment: int) -> list[Stage]:
-        if direct := self._direct():
-            return direct.forward(strides, alignment)
-        copy = Extreme(*canonical(self.borders, strides), self.dtype, self.dtype)
-        padded = dense_strides([border.count for border in self.borders])
-        return [self.stage(0, "tile", copy, alignment), *super().forward(padded, ALIGNMENT)]
-
-    def backward(self) -> list[Stage]:
+    def simplified(self) -> Stager:
+        """The same passes on the input itself, if that serves both directions."""
         direct = self._direct()
         if direct and all(
             self._needs_no_fold(step.algorithm, window)
             for step in direct.passes
             for window in step.windows
         ):
-            return direct.backward()
+            return direct
+        return self
+
+    def forward(self, strides: Sequence[int], alignment: int) -> list[Stage]:
+        padded_rows = self.saved_dtype and len(self.passes) > 1  # whose offsets backward needs
+        if not padded_rows and (direct := self._direct()):
+            return direct.forward(strides, alignment)
+        copy = Extreme(*canonical(self.borders, strides), self.dtype, self.dtype)
+        padded = dense_strides([border.count for border in self.borders])
+        return [self.stage(0, "tile", copy, alignment), *super().forward(padded, ALIGNMENT)]
+
+    def backward(self) -> list[Stage]:
         borders, _ = canonical(self.borders, dense_strides([b.length for b in self.borders]))
         padded = dense_strides([border.count for border in borders])
         fold = Fold(borders, padded, self.gradient_dtype, self.dtype)
@@ -53,8 +58,8 @@ class PaddedStager(Stager):
         """Whether a backward on the input itself gives the copies' gradients to their inputs."""
         if not window.copies_edge:
             return True
-        if self.pool.extreme:  # a forward tile names the input when its copy wins
-            return algorithm == "tile" and self.own_offsets and window.holds_its_copies
+        if self.pool.extreme:
+            return self.own_offsets and window.names_originals
         if algorithm == "slide":
             centred = window.before == window.after and window.count == window.length
             return window.size <= window.length and (centred or window.mode == "replicate")
@@ -65,8 +70,7 @@ class PaddedStager(Stager):
         """The same passes on the input itself, if their windows all fit the padding."""
         by_axis = list(zip(*(step.windows for step in self.passes), strict=True))
         if (
-            (self.saved_dtype and len(self.passes) > 1)  # offsets of padded rows are saved too
-            or any(step.algorithm == "reduce" for step in self.passes)
+            any(step.algorithm == "reduce" for step in self.passes)
             or any(w.stop(w.count - 1) > w.length for windows in by_axis for w in windows)
             or any(sum(w.pooled for w in windows) > 1 for windows in by_axis)
         ):

@@ -94,10 +94,12 @@ class Schedule:
             passes = [step._replace(windows=(*slab, *step.windows[len(slab) :])) for step in passes]
             borders = borders and [*slab, *borders[len(slab) :]]
         parts = pool, passes, divisor, self.dtype, saves, self.backend, borders
-        stager = PaddedStager(*parts, not self.one_offset) if borders else Stager(*parts)
+        stager = (
+            PaddedStager(*parts, not self.one_offset).simplified() if borders else Stager(*parts)
+        )
         self.stager = stager
         self._indexed = (
-            bool(pool.index_dtype) and len(passes) == 1 and not (borders or self.one_offset)
+            bool(pool.index_dtype) and len(passes) == 1 and not (stager.borders or self.one_offset)
         )
         if stager.saved_dtype and (self._trains or not self._indexed):
             self._slab_saved = stager.saved_starts[-1] * stager.saved_dtype.itemsize

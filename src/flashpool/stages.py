@@ -206,7 +206,8 @@ def _in_rows(job: Job) -> Job:
 
 def _backward_algorithm(forward: str, job: Job) -> str:
     if forward == "slide" and isinstance(job, Route):
-        short = job.first_pooled()[1].size <= _SHORT_ROUTE
+        _, window = job.first_pooled()
+        short = window.size <= _SHORT_ROUTE or window.names_originals
         return "tile" if short else "spread" if job.absolute else "slide"
     if forward == "slide":
         return "slide"

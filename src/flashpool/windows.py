@@ -12,6 +12,8 @@ from math import gcd
 
 from flashpool.trace import Number, ceil_div, every, maximum, minimum, unravel, within
 
+TILE_TAPS = 32  # the most along an axis
+
 
 @dataclass(frozen=True)
 class Window:
@@ -66,8 +68,13 @@ class Window:
     @property
     def holds_its_copies(self) -> bool:
         """Whether a window that has a reflected tap has the input that it copies too."""
-        near = 2 * max(self.before, self.after) < self.size
-        return self.mode == "reflect" and self.dilation == 1 and near
+        plain = self.mode == "reflect" and self.dilation == 1
+        return plain and 2 * max(self.before, self.after) < self.size
+
+    @property
+    def names_originals(self) -> bool:
+        """Whether a max records the input in place of its copy. Only a tile can route those."""
+        return self.holds_its_copies and self.size <= TILE_TAPS
 
     def source(self, position: Number) -> Number:
         """The input that a position holds, where the padding copies the edge."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flashpool.trace import Number, Pointer, Value, Variable, every, where, within
+from flashpool.trace import Number, Pointer, Value, Variable, every, weave, where, within
 from flashpool.windows import Window
 
 FEW_PADS = 8  # along an axis: as many as are worth a load and a select each
@@ -15,8 +15,28 @@ def mended(
 
     `real`: whether the row exists. `ends`: whether the lanes may lie before it, and behind it.
     """
-    machine, (leading, trailing) = value.machine, ends
-    positions, last = machine.ramp(first, value.width), window.length - 1
+    machine, inside = value.machine, within(first, window.length)
+    if not machine.needs_alignment:  # only the few vectors at a row's ends take this branch
+        result, whole = (
+            Variable((value,)),
+            inside & within(first + (value.width - 1), window.length),
+        )
+        for _ in machine.upto(where(whole, 0, 1), 1):
+            result.set((_by_lane(window, row, first, value, real, ends),))
+        return result.get()[0]
+    # An aligned vector lies inside the row or outside it.
+    if window.mode == "replicate":
+        return where(inside, value, (row + window.source(first)).load(1, real).to(value.dtype))
+    if window.before + window.after <= FEW_PADS:
+        return _by_lane(window, row, first, value, real, ends)
+    return where(inside, value, _mirrored(window, row, first, value, real))
+
+
+def _by_lane(
+    window: Window, row: Pointer, first: Number, value: Value, real: Number, ends: tuple[bool, bool]
+) -> Value:
+    positions, last = value.machine.ramp(first, value.width), window.length - 1
+    leading, trailing = ends
 
     def copy(pad: Number) -> Value:
         return (row + window.source(pad)).load(1, real).to(value.dtype)
@@ -24,14 +44,22 @@ def mended(
     if window.mode == "replicate":
         value = where(positions < 0, copy(0), value) if leading else value
         return where(positions > last, copy(last), value) if trailing else value
-    if window.before + window.after <= FEW_PADS:
-        depths = range(1, window.before * leading + 1), range(1, window.after * trailing + 1)
-        for pad in [-depth for depth in depths[0]] + [last + depth for depth in depths[1]]:
-            value = where(positions.equals(pad), copy(pad), value)
-        return value
-    result, outside = Variable((value,)), ~within(positions, window.length)
-    whole = within(first, window.length) & within(first + (value.width - 1), window.length)
-    for _ in machine.upto(where(whole, 0, 1), 1):
+    if window.before + window.after > FEW_PADS:
+        outside = ~within(positions, window.length)
         copies = row.gather(window.source(positions), every(real, outside))
-        result.set((where(outside, copies.to(value.dtype), value),))
-    return result.get()[0]
+        return where(outside, copies.to(value.dtype), value)
+    depths = range(1, window.before * leading + 1), range(1, window.after * trailing + 1)
+    for pad in [-depth for depth in depths[0]] + [last + depth for depth in depths[1]]:
+        value = where(positions.equals(pad), copy(pad), value)
+    return value
+
+
+def _mirrored(window: Window, row: Pointer, first: Number, like: Value, real: Number) -> Value:
+    """An aligned vector of reflections is one of the row, reversed and shifted by a lane."""
+    width, leading = like.width, first < 0
+    start = where(leading, 0, 2 * window.length) - first - width
+    wanted = every(real, within(start, window.length))
+    vector = (row + start).load(width, wanted)
+    outermost = (row + window.source(first + where(leading, 0, width - 1))).load(1, wanted)
+    lanes = [outermost, *(vector.phase(i, width) for i in reversed(range(width))), outermost]
+    return where(leading, weave(lanes[:width]), weave(lanes[2:])).to(like.dtype)

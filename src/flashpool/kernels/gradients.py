@@ -16,6 +16,7 @@ from flashpool.trace import (
     Machine,
     Number,
     State,
+    Value,
     dot,
     every,
     maximum,
@@ -68,10 +69,13 @@ class Reflected(ShareAtEnds):
 
     def enter(self, fields: State, positions: Sequence[Number], label: Number) -> State:
         (gradient,) = super().enter(fields, positions, label)
-        return (where(self.at_end(positions), gradient * 2, gradient),)
+        return (self._weighted(gradient, positions, 2),)
 
     def leave(self, state: State, positions: Sequence[Number], first_label: Number) -> State:
-        return (where(self.at_end(positions), state[0] * 0.5, state[0]),)
+        return (self._weighted(state[0], positions, 0.5),)
+
+    def _weighted(self, value: Value, positions: Sequence[Number], at_ends: float) -> Value:
+        return value * where(self.at_end(positions), value.machine.lift(at_ends, self.dtype), 1)
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,11 @@ class Extreme(Job):
             pairs = zip(self.windows, positions, strict=True)
             padded = [0 if w.before == 0 else w.taps_before(at, 0) for w, at in pairs]
             label = maximum(label, dot(padded, self.place_values))
+        if sum(window.pooled for window in self.windows) == 1:
+            axis, window = self.first_pooled()
+            if window.names_originals:  # a slide's labels are still those of the copies
+                start = window.start(positions[axis])
+                label = (window.source(label + start) - start).to(label.dtype)
         return state[0], label
 
     @property
