@@ -122,6 +122,24 @@ def padded_call(rng):
     return Call(name, shape, options, *draws, rng.getrandbits(30))
 
 
+def narrow_call(rng):
+    """Small strided windows over a few channels, or over an image that is a few elements wide."""
+    kind, stride = rng.choice(["max", "min", "avg", "lp"]), rng.choice([2, 2, 3])
+    size, long, few = rng.choice([1, 2, stride, 3]), rng.randint(50, 90), rng.randint(2, 4)
+    options = {"kernel_size": size, "stride": stride, "ceil_mode": rng.random() < 0.3}
+    if kind == "lp":
+        options["norm_type"] = rng.choice([2, 3, math.inf])
+    else:
+        options["padding"] = rng.choice([0, size // 2])
+        options["count_include_pad" if kind == "avg" else "return_indices"] = rng.random() < 0.5
+    shape, layout = rng.choice(
+        [((2, few, 5, long), "channels_last"), ((2, 3, long, max(few, size)), "contiguous")]
+    )
+    values = rng.choice(["normal"] if kind == "lp" else ["normal", "ties", "special"])
+    dtype = rng.choice(FLOATS + INTEGERS * (kind == "min"))
+    return Call(f"{kind}_pool2d", shape, options, dtype, layout, values, rng.getrandbits(30))
+
+
 def _draw(rng, plain):
     kinds = ["max", "max", "avg", "avg", "adaptive_avg", "adaptive_max", "lp"]
     kind, rank = rng.choice(kinds + ([] if plain else ["min", "sum"])), rng.choice([1, 2, 2, 3])

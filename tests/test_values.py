@@ -16,6 +16,7 @@ from calls import (
     check,
     finite,
     forced,
+    narrow_call,
     padded_call,
     random_call,
     sliding_call,
@@ -25,6 +26,7 @@ from hypothesis import strategies as st
 
 import flashpool
 from flashpool import stages
+from flashpool.cpu import backend as cpu_rules
 from flashpool.cpu.backend import CpuBackend
 from flashpool.decompose import decomposed
 from flashpool.entry import PARSERS
@@ -70,13 +72,15 @@ def test_padding_modes_match_the_reference(target):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
-@pytest.mark.parametrize(("name", "sizes"), [("avg_pool2d", (19, 25)), ("max_pool1d", (21,))])
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("avg_pool2d", (19, 25)), ("max_pool2d", (21, 17)), ("max_pool1d", (35,))]
+)
 def test_long_windows_need_no_padded_copy(target, name, sizes, layout, mode):
     pads = tuple(size // 2 for size in sizes)
     options = {"kernel_size": sizes, "stride": 1, "padding": pads, "padding_mode": mode}
     call = Call(name, (1, 2, 23, 40)[-2 - len(sizes) :], options, layout=layout, values="ties")
     check(call, target)
-    folds = (name, mode) == ("max_pool1d", "reflect")
+    folds = (name, mode) == ("max_pool1d", "reflect")  # too long for a tile to route
     assert len(target.launched) == 2 * len(sizes) + folds
 
 
@@ -85,6 +89,34 @@ def test_a_max_over_reflections_of_which_only_some_are_in_the_window(target):
     input = -1 - torch.rand(2, 4, 5, device=target.device)
     expected = F.max_pool2d(F.pad(input, (2, 2, 1, 1), "reflect"), 3, 1)
     assert torch.equal(flashpool.max_pool2d(input, **options), expected)
+
+
+def test_narrow_rows_match_the_reference(any_target):
+    names = set()
+
+    def test(call):
+        check(call, any_target)
+        names.update(type(kernel).__name__ for kernel in any_target.launched)
+
+    for_calls(any_target, 0, narrow_call, test)
+    assert ("Packed" in names) == (any_target.name not in ("interpreter", "cuda"))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+@pytest.mark.parametrize("skipped", [0, 8])  # elements in front of the buffer, off a cache line
+def test_stores_that_bypass_the_caches(cpu, monkeypatch, dtype, layout, skipped):
+    monkeypatch.setattr(cpu_rules, "_STREAMED_BYTES", range(1 << 30))
+    call = Call("max_pool2d", (1, 96, 5, 192), {"kernel_size": 3, "stride": 2, "padding": 1})
+    call = replace(call, dtype=dtype, layout=layout)
+    check(call, cpu)
+    input = call.input("cpu")
+    expected = F.max_pool2d(input, **call.options)
+    buffer = input.new_empty(skipped + expected.numel())[skipped:]
+    buffer = buffer.as_strided(expected.shape, expected.stride())
+    flashpool.plan(call.name, input, **call.options).forward(input, out=buffer)
+    assert torch.equal(buffer, expected)
+    assert all(kernel.streams for kernel in cpu.launched)
 
 
 def test_passes_in_slabs_match_the_reference(cpu, monkeypatch):
@@ -207,6 +239,15 @@ KERNELS = {
         "avg_pool2d",
         (2, 3, 9, 16),
         {"kernel_size": (3, 5), "stride": 1, "padding": (1, 2), "count_include_pad": False},
+    ),
+    "few channels, strided": Call(
+        "max_pool2d", (1, 2, 5, 67), {"kernel_size": 3, "stride": 2, "padding": 1}
+    ),
+    "narrow image": Call("avg_pool2d", (2, 3, 35, 4), {"kernel_size": 2, "ceil_mode": True}),
+    "mirrored vectors": Call(
+        "max_pool2d",
+        (1, 2, 20, 24),
+        {"kernel_size": (17, 31), "stride": 1, "padding": (8, 15), "padding_mode": "reflect"},
     ),
     "few channels, max": Call(
         "max_pool2d",

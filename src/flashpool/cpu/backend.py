@@ -11,6 +11,8 @@ import torch
 from flashpool.backend import Backend, Launch, Request
 from flashpool.cpu import launch
 from flashpool.cpu.host import Host
+from flashpool.cpu.masked import CACHE_LINE
+from flashpool.cpu.packed import Packed
 from flashpool.cpu.slide import Slide
 from flashpool.cpu.transposed import Transposed, most_planes, planes_in_scratch, planes_last
 from flashpool.cpu.unpool import unpooler
@@ -28,6 +30,9 @@ from flashpool.windows import Window
 # How far ahead kernels prefetch. Several short rows at once defeat the hardware's prefetcher.
 AHEAD_BYTES = 4096
 _PREFETCHED_WINDOW = 1 << 17  # bytes; the most that is fetched in order while another is read
+# Targets that would push their own source out of the last cache. For larger ones malloc maps fresh
+# pages, which the system clears through the cache just before they are written.
+_STREAMED_BYTES = range(20 << 20, 32 << 20)
 _SHORT_TAPS = 12  # along a row; fewer leave most lanes idle if they share one window
 
 
@@ -75,9 +80,11 @@ class CpuBackend(Backend):
 
     def choose(self, request: Request) -> Kernel:
         job, square = request.job, self.row_width(1 << 10, request.job.dtype)
+        if request.algorithm == "tile" and _packs(job, square, self.host):
+            return self.packed(job, square)
         registers = min(_across_planes(request, square), most_planes(job) // square)
         if not registers:
-            return super().choose(request)
+            return _streaming(super().choose(request))
         lanes = square * floor_power(registers)
         inner = super().choose(request._replace(job=planes_last(job, lanes)))
         assert isinstance(inner, JobKernel)
@@ -91,6 +98,11 @@ class CpuBackend(Backend):
         patch = tuple(periods), lanes, *steps(job, last), edges(job, periods, lanes, True)
         return Tile(with_fixed_windows(job), *patch, ahead=_next_band(job, periods))
 
+    def packed(self, job: Job, lanes: int) -> Kernel:
+        fixed = with_fixed_windows(job)
+        fixed = replace(fixed, windows=(*fixed.windows[:-1], job.windows[-1]))
+        return Packed(fixed, lanes, ahead=(_elements(job.reads), _elements(job.writes)))
+
     def _row_patch(self, job: Job) -> tuple[Iterable[tuple[int, int]], int]:
         """Periods for some axes, and the lanes."""
         shared, across = sharing(job)[::-1], ceil_div(job.windows[-1].count, job.windows[-1].period)
@@ -99,7 +111,7 @@ class CpuBackend(Backend):
             short = len(job.windows) > 1 and across <= lanes and job.windows[-2].stride <= 2
             return [(-2, 4)] * short, lanes  # several short rows share the loop's overhead
         if job.windows[shared[0]].stride == 1:
-            return [(shared[0], 8)], lanes
+            return [(shared[0], 8 if job.windows[shared[0]].dilation == 1 else 16)], lanes
         sizes = [4] if len(shared) == 1 else [2] if job.backward else [2, 2]
         return zip(shared, sizes, strict=False), lanes
 
@@ -125,7 +137,7 @@ class CpuBackend(Backend):
         total = prod(loads)
         long_rows = last.pooled and (loads[-1] >= 16 or total == loads[-1])
         if max(loads) <= 256 and not long_rows:
-            return Walk(with_free_windows(job), width, (), 1, ahead=(Runtime(ahead), 0))
+            return Walk(with_free_windows(job), width, ahead=(Runtime(ahead), 0))
         # A max waits longer for the one before than a sum does, so it needs more side by side.
         unroll = (
             1
@@ -167,6 +179,31 @@ class CpuBackend(Backend):
             stretch = window.size * ceil_div(32, window.size)
             ahead = lanes, lanes
         return Slide(with_fixed_windows(job), axis, lanes, stretch, ahead=ahead)
+
+
+def _streaming(kernel: Kernel) -> Kernel:
+    """The kernel with stores that bypass the caches, if it fills a large target line by line."""
+    if type(kernel) not in (Tile, Spread):
+        return kernel
+    assert isinstance(kernel, JobKernel)
+    extents, itemsize = kernel.job.target.extents, kernel.job.writes.itemsize
+    if prod(extents) * itemsize not in _STREAMED_BYTES or extents[-1] * itemsize % CACHE_LINE:
+        return kernel
+    return replace(kernel, streams=True, ahead=(kernel.ahead[0], 0))
+
+
+def _packs(job: Job, lanes: int, host: Host) -> bool:
+    """Whether the last axis is so short that each lane should hold whole rows."""
+    if len(job.windows) < 2 or any(w.mode or w.period > 1 for w in job.windows):
+        return False
+    *outer, rows, last = job.windows
+    run = max(last.length, last.count) * rows.stride  # elements from one lane to the next
+    shuffled = run if job.backward else run * ceil_div(rows.reach, rows.stride)
+    few = shuffled <= (12 if job.backward or last.pooled else 8)
+    few &= host.has_mask_registers or run.bit_count() == 1  # AVX2 is poor at other shuffles
+    small = run * prod(max(w.reach, w.stride) for w in outer) * rows.reach <= 256 * rows.stride
+    dense = job.strides[-2] == job.source.extents[-1]
+    return few and small and dense and rows.stride > 1 and rows.count >= lanes
 
 
 def _across_planes(request: Request, lanes: int) -> int:

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from flashpool.cpu.host import Host
 from flashpool.cpu.instructions import I32, I64, POINTER, Instructions, type_of
-from flashpool.cpu.masked import MaskedMemory
+from flashpool.cpu.masked import CACHE_LINE, MaskedMemory
 from flashpool.kernels.base import OPERANDS
 from flashpool.trace import (
     Machine,
@@ -26,8 +26,6 @@ from flashpool.trace import (
     where,
     within,
 )
-
-CACHE_LINE = 64
 
 
 class LlvmMachine(Machine):
@@ -47,11 +45,14 @@ class LlvmMachine(Machine):
         self._instructions = Instructions(self._builder, host)
         self._memory = MaskedMemory(self._instructions)
         self._places: dict[Value, tuple[Number, ...]] = {}  # a tensor's span, and steps into it
+        self._streamed: set[Value] = set()  # addresses whose stores bypass the caches
         self._redirected: dict[str, Pointer] = {}
         self._operands = {name: self._argument(i, POINTER) for i, name in enumerate(OPERANDS)}
 
     def finish(self) -> str:
         self._entry.branch(self._function.blocks[1])
+        if self._streamed:
+            self._builder.fence("seq_cst")
         self._builder.ret_void()
         return str(self.module)
 
@@ -77,7 +78,12 @@ class LlvmMachine(Machine):
         value = super().node(op, dtype, width, *operands)
         if op == "offset" and operands[0] in self._places:
             self._places[value] = *self._places[operands[0]], operands[1]
+        if op == "offset" and operands[0] in self._streamed:
+            self._streamed.add(value)
         return value
+
+    def bypass_caches(self, base: Pointer) -> None:
+        self._streamed.add(base.address)
 
     def spans(self, base: Pointer, count: Number) -> None:
         self._places[base.address] = (count,)
@@ -151,7 +157,11 @@ class LlvmMachine(Machine):
         return Value(self, loaded, other.dtype, other.width)
 
     def store(self, address: Value, value: Value, mask: Number) -> None:
-        if mask is True:
+        size = value.width * value.dtype.itemsize
+        if address in self._streamed and size >= CACHE_LINE // 2 and size.bit_count() == 1:
+            wanted = self.constant(1, torch.bool) if mask is True else mask
+            self._memory.stream(address.ref, wanted.ref, value)
+        elif mask is True:
             self._builder.store(value.ref, address.ref, align=1)
         elif pieces := self._pieces(address, mask, value):
             for at, wanted, part in pieces:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from llvmlite import ir
 
-from flashpool.cpu.instructions import I32, Instructions
+from flashpool.cpu.instructions import I32, I64, Instructions
 from flashpool.trace import Value
+
+CACHE_LINE = 64
 
 
 class MaskedMemory:
@@ -58,6 +60,18 @@ class MaskedMemory:
                     self.intrinsic("store", void, 2, value.ref, address, mask)
                 elif not uniform:
                     self._call("store", void, value.ref, address, mask)
+
+    def stream(self, address: ir.Value, mask: ir.Value, value: Value) -> None:
+        """A store that does not first read what it replaces, if it is whole and aligned."""
+        builder, size = self.builder, min(value.width * value.dtype.itemsize, CACHE_LINE)
+        excess = builder.and_(builder.ptrtoint(address, I64), I64(size - 1))
+        fits = builder.and_(builder.icmp_unsigned("==", excess, I64(0)), self._full(mask))
+        with builder.if_else(fits, likely=True) as (whole, partial):
+            with whole:
+                store = builder.store(value.ref, address, align=size)
+                store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+            with partial:
+                self.store(address, mask, value)
 
     def _full(self, mask: ir.Value) -> ir.Value:
         if not isinstance(mask.type, ir.VectorType):

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from flashpool.kernels.access import Access
-from flashpool.kernels.reduce import Reduce
+from flashpool.kernels.reduce import ByWindow
 from flashpool.trace import Machine, Number, State, Variable, dot
 
 
 @dataclass(frozen=True)
-class Walk(Reduce):
+class Walk(ByWindow):
     """Each loop has its own partial result, so sums stay accurate while no axis is long."""
 
     def fold(self, machine: Machine, item: list[Number]) -> State:

@@ -144,6 +144,7 @@ class JobKernel(Kernel):
     # Whether to fetch a dense source at once: reads that trickle in among writes slow them all.
     preloads: bool = field(default=False, kw_only=True)
     ahead: tuple[int, int] = field(default=(0, 0), kw_only=True)  # for source and target `Access`
+    streams: bool = field(default=False, kw_only=True)  # whether the target bypasses the caches
 
     @property
     def name(self) -> str:
@@ -155,6 +156,8 @@ class JobKernel(Kernel):
 
     def begin(self, machine: Machine) -> None:
         job = self.job
+        if self.streams:
+            machine.bypass_caches(start_of(machine, "target", job.writes))
         span = dot([extent - 1 for extent in job.source.extents], job.strides) + 1
         for operand, dtype in (
             ("source", job.reads),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -27,14 +28,10 @@ from flashpool.trace import (
 
 
 @dataclass(frozen=True)
-class Reduce(JobKernel):
+class ByWindow(JobKernel):
     """Lanes hold taps of one window if the last axis is pooled, else one tap of `width` windows."""
 
     width: int  # elements per load
-    loads: tuple[int, ...]  # per window, along each axis
-    unroll: int  # loads in flight per thread
-    block: int = 0  # if set, loads per partial sum, which keeps long sums accurate
-    realign: bool = False  # load from aligned addresses and mask what is not the window's
 
     def extents(self) -> list[Number]:
         *outer, last = self.job.target.extents
@@ -61,8 +58,21 @@ class Reduce(JobKernel):
             value = op(value, machine.exchange(value, bit))
         return value
 
+    @abstractmethod
     def fold(self, machine: Machine, item: list[Number]) -> State:
         """This thread's share of the loads, combined in order."""
+
+
+@dataclass(frozen=True)
+class Reduce(ByWindow):
+    """One loop over a window's loads, which the threads of a group take in turn."""
+
+    loads: tuple[int, ...]  # per window, along each axis
+    unroll: int  # loads in flight per thread
+    block: int = 0  # if set, loads per partial sum, which keeps long sums accurate
+    realign: bool = False  # load from aligned addresses and mask what is not the window's
+
+    def fold(self, machine: Machine, item: list[Number]) -> State:
         job, group, total = self.job, self.threads.group, prod(self.loads)
         nothing = job.nothing(machine, self.width)
 

@@ -110,6 +110,10 @@ class Machine(ABC):
         """A hint that all of these elements will be needed, a few at a time."""
         raise NotImplementedError(f"{type(self).__name__} takes no such hint")
 
+    def bypass_caches(self, base: Pointer) -> None:
+        """A hint that this operand is written in whole cache lines, and is too large to keep."""
+        raise NotImplementedError(f"{type(self).__name__} takes no such hint")
+
     def spans(self, base: Pointer, count: Number) -> None:  # noqa: B027
         """A promise that this many elements from the start of an operand may be read."""
 
