@@ -1,6 +1,7 @@
 """Step time and peak memory of whole networks on a GPU, without and with `flashpool.patch()`.
 
-`python -m benchmarks.networks OUT [--compile] [NETWORK ...]`; it needs timm and torchvision.
+`python -m benchmarks.networks OUT [--compile] [--batch N] [--training] [NETWORK ...]`; it needs
+timm and torchvision.
 """
 
 import argparse
@@ -50,9 +51,10 @@ NETWORKS = {
 }
 
 
-def steps(name, compiled):
+def steps(name, compiled, batch=None):
     """For each pass and library, a call that does one step in bfloat16, channels-last."""
     build, shape = NETWORKS[name]
+    shape = batch or shape[0], *shape[1:]
     layout = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
     model = build().to("cuda", torch.bfloat16, memory_format=layout)
     input = torch.randn(shape, device="cuda", dtype=torch.bfloat16).to(memory_format=layout)
@@ -106,9 +108,13 @@ def main():
     parser.add_argument("out", type=Path)
     parser.add_argument("networks", nargs="*", default=list(NETWORKS))
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--batch", type=int)
+    parser.add_argument("--training", action="store_true", help="leave inference out")
     options, results = parser.parse_intermixed_args(), {}
     for name in options.networks:
-        for label, runs in steps(name, options.compile):
+        for label, runs in steps(name, options.compile, options.batch):
+            if options.training and label != "training":
+                continue
             results[f"{name}, {label}"] = figures = measure(runs)
             for library, run in runs.items() if options.compile else ():
                 figures[library].append(kernel_milliseconds(run))

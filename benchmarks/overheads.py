@@ -48,10 +48,18 @@ def main():
             repeated[label] = microseconds(
                 *(lambda f=f, a=(input, *arguments): f(*a) for f in functions)
             )
+    # The arguments that the modules below pass on.
+    repeated["max_pool2d, given all arguments"] = microseconds(
+        *(lambda f=f: f.max_pool2d(x, 2, 2, 0, 1, False, False) for f in (flashpool, F))
+    )
     modules = flashpool.convert(torch.nn.MaxPool2d(2)), torch.nn.MaxPool2d(2)
     repeated["MaxPool2d, converted"] = microseconds(*(lambda m=m: m(x) for m in modules))
     ours = flashpool.nn.MaxPool2d(2)
     repeated["flashpool.nn.MaxPool2d"] = microseconds(lambda: ours(x), lambda: modules[1](x))
+    pooled = F.max_pool2d(x, 2, return_indices=True)
+    repeated["max_unpool2d"] = microseconds(
+        *(lambda f=f: f.max_unpool2d(*pooled, 2) for f in (flashpool, F))
+    )
     Path(sys.argv[1]).write_text(json.dumps({"first": first, "repeated": repeated}, indent=1))
 
 

@@ -39,6 +39,7 @@ class Backend(ABC):
     scratch_bytes: int | None = None  # if set, passes work through a large batch in slabs
     ahead_bytes = 0  # how far ahead kernels prefetch, if they do
     tile_taps: int  # the most that a tile's window may have
+    route_taps: int  # up to which a max's backward asks each window, and does not follow runs
 
     @abstractmethod
     def allocate(

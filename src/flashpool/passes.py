@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 from flashpool.backend import Backend
 from flashpool.errors import PoolError
 from flashpool.trace import ceil_div
-from flashpool.windows import Window
+from flashpool.windows import TILE_TAPS, Window
 
 ALGORITHMS = ("tile", "reduce", "slide")
 ONE_PASS_TAPS = 32  # fixed windows up to this size are never split
@@ -119,7 +119,7 @@ def _tiles(pooled: Sequence[Window], rows: bool, most_taps: int) -> bool:
     taps = [window.size if window.period == 1 else window.stride for window in pooled]
     if not rows:
         return prod(taps) <= _TILE_VECTORS
-    few_rows = prod(taps[:-1]) <= _TILE_ROWS and max(taps) <= ONE_PASS_TAPS
+    few_rows = prod(taps[:-1]) <= _TILE_ROWS and max(taps) <= TILE_TAPS
     return few_rows and prod(taps) <= most_taps
 
 

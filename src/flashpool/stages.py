@@ -27,7 +27,6 @@ from flashpool.windows import Window
 
 NARROW = (1 << 31) - (1 << 20)  # positions below this fit in 32 bits, with room for a last vector
 _FEW_CHANNELS = 7  # too few to fill a vector
-_SHORT_ROUTE = 16  # taps; asking each window is faster than following runs
 _SPARSE_FROM = 256  # inputs per window
 
 
@@ -98,7 +97,7 @@ class Stager:
         for number, step in reversed(list(enumerate(self.passes))):
             windows, _ = canonical(step.windows, dense_strides([w.length for w in step.windows]))
             job = self._adjoint(self._job(number, windows, ()), number)
-            algorithm = _backward_algorithm(step.algorithm, job)
+            algorithm = _backward_algorithm(step.algorithm, job, self.backend)
             if algorithm == "slide":
                 job = _runs(job) if isinstance(job, Route) else _with_copies(job)
             stages.append(self.stage(number, algorithm, job, ALIGNMENT))
@@ -204,10 +203,10 @@ def _in_rows(job: Job) -> Job:
     return replace(job, windows=windows, strides=(*strides, stride))
 
 
-def _backward_algorithm(forward: str, job: Job) -> str:
+def _backward_algorithm(forward: str, job: Job, backend: Backend) -> str:
     if forward == "slide" and isinstance(job, Route):
         _, window = job.first_pooled()
-        short = window.size <= _SHORT_ROUTE or window.names_originals
+        short = window.size <= backend.route_taps or window.names_originals
         return "tile" if short else "spread" if job.absolute else "slide"
     if forward == "slide":
         return "slide"

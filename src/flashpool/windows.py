@@ -12,7 +12,7 @@ from math import gcd
 
 from flashpool.trace import Number, ceil_div, every, maximum, minimum, unravel, within
 
-TILE_TAPS = 32  # the most along an axis
+TILE_TAPS = 32  # the most that a tile takes along an axis, unless they are vectors of channels
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ class CpuBackend(Backend):
     needs_dense_rows = True
     unpooler = unpooler
     tile_taps = 49
+    route_taps = 25
     ahead_bytes = AHEAD_BYTES
     scratch_bytes = 4 << 20
     allocate = staticmethod(launch.allocate)

@@ -14,7 +14,7 @@ from flashpool.gpu.slide import Slide
 from flashpool.gpu.staged import StagedTile
 from flashpool.gpu.unpool import unpooler
 from flashpool.kernels.base import Kernel, Runtime, Threads
-from flashpool.kernels.gradients import Share
+from flashpool.kernels.gradients import Route, Share
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.reduce import Reduce
 from flashpool.kernels.reductions import Linear
@@ -22,6 +22,7 @@ from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Spread
 from flashpool.kernels.tile import Tile, edges, fitted, sharing, steps
 from flashpool.trace import ceil_div, ceil_power, dot, floor_power
+from flashpool.windows import TILE_TAPS
 
 BUSY_THREADS = 1 << 17  # with several loads each in flight, enough to saturate a large GPU
 SHARED_BYTES = 1 << 16  # that a program can count on
@@ -31,6 +32,7 @@ class GpuRules(Backend):
     needs_dense_rows = False
     unpooler = unpooler
     tile_taps = 128
+    route_taps = TILE_TAPS
 
     def slide_sizes(self, along_rows: bool) -> range:
         return range(17, 8193)
@@ -153,7 +155,8 @@ def _channel_patch(job: Job, lanes: int) -> tuple[list[int], int]:
         if taps <= 9 or job.backward or not job.saved:
             periods[shared[-2:][0]] = 2
         return periods, min(lanes, 4) if job.backward and taps > 9 else lanes
-    shape = (8,) if len(shared) == 1 else (4, 2) if taps <= 9 else (4, 1)
+    slow_to_compile = isinstance(job, Route) and taps > 16 and lanes > 2
+    shape = (4 if slow_to_compile else 8,) if len(shared) == 1 else (4, 2) if taps <= 9 else (4, 1)
     for axis, size in zip(shared[-2:], shape, strict=True):
         periods[axis] = fitted(job, axis, size)
     light = isinstance(job, Linear) and taps <= 9 and len(shared) == 2

@@ -80,7 +80,7 @@ class Reflected(ShareAtEnds):
 
 @dataclass(frozen=True)
 class Replicated(ShareAtEnds):
-    """A second sum counts each window's gradient once for each pad in it; the ends get that too."""
+    """The ends get a second sum, which counts a gradient once more for each pad in its window."""
 
     def nothing(self, machine: Machine, width: int) -> State:
         return super().nothing(machine, width) * 2
@@ -89,13 +89,13 @@ class Replicated(ShareAtEnds):
         (gradient,), (axis, window) = super().enter(fields, positions, label), self.first_pooled()
         output = positions[axis]
         pads = maximum(window.before - output, output - (window.count - 1 - window.after))
-        return gradient, where(pads > 0, gradient * pads, 0)
+        return gradient, gradient * (maximum(pads, 0) + 1)
 
     def combine(self, earlier: State, later: State) -> State:
         return earlier[0] + later[0], earlier[1] + later[1]
 
     def leave(self, state: State, positions: Sequence[Number], first_label: Number) -> State:
-        return (where(self.at_end(positions), state[0] + state[1], state[0]),)
+        return (where(self.at_end(positions), state[1], state[0]),)
 
 
 @dataclass(frozen=True)
