@@ -231,6 +231,12 @@ def test_script_modules_and_functions():
         torch.jit.script(fp.nn.MaxPool2d(3, padding=1, padding_mode="reflect"))
 
 
+def test_an_exported_program_runs_on_meta_tensors():
+    program = torch.export.export(fp.nn.MaxPool2d(3, 2), (image(),)).module()
+    with torch.no_grad():
+        assert program(image().to("meta")).shape == F.max_pool2d(image(), 3, 2).shape
+
+
 def test_fx_records_our_functions():
     ours, theirs = networks()
     graph, input = torch.fx.symbolic_trace(ours), image()

@@ -32,7 +32,7 @@ def convert(model: Model) -> Model:
     for module in _modules(model):
         original: type = type(module)
         if (ours := _converted_class(original)) and "forward" not in vars(module):
-            module.__class__, module.converted = ours, True  # type: ignore[assignment]
+            module.__class__, module.converted = ours, 1  # type: ignore[assignment]
     return model
 
 

@@ -31,7 +31,7 @@ class _Pooling(nn.Module):
     """Calls the function that is named like the class."""
 
     # One that `convert` made stands in for torch's, and hands it what the kernels do not take.
-    converted = False
+    converted = 0  # an index, which Dynamo in torch 2.11 does not take as a bool
     extras = {}  # type: dict[str, Any]  # noqa: RUF012  (TorchScript would read an annotation)
 
     if TYPE_CHECKING:

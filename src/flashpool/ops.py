@@ -244,7 +244,7 @@ def _backward_derivative(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...
 
 def _unless_bare(real: Any, dispatch: Any, *arguments: Any, **named: Any) -> Any:
     """Spares a compiled graph the trip through the dispatcher, which is half of its host time."""
-    if not named and is_bare(arguments[0]):
+    if not named and is_bare(arguments[0]) and not arguments[0].is_meta:
         return real(*arguments)
     return dispatch(*arguments, **named)
 
