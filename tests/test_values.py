@@ -26,7 +26,7 @@ from hypothesis import strategies as st
 
 import flashpool
 from flashpool import stages
-from flashpool.cpu import backend as cpu_rules
+from flashpool.cpu import caches
 from flashpool.cpu.backend import CpuBackend
 from flashpool.decompose import decomposed
 from flashpool.entry import PARSERS
@@ -106,7 +106,7 @@ def test_narrow_rows_match_the_reference(any_target):
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
 @pytest.mark.parametrize("skipped", [0, 8])  # elements in front of the buffer, off a cache line
 def test_stores_that_bypass_the_caches(cpu, monkeypatch, dtype, layout, skipped):
-    monkeypatch.setattr(cpu_rules, "_STREAMED_BYTES", range(1 << 30))
+    monkeypatch.setattr(caches, "_STREAMED_BYTES", range(1 << 30))
     call = Call("max_pool2d", (1, 96, 5, 192), {"kernel_size": 3, "stride": 2, "padding": 1})
     call = replace(call, dtype=dtype, layout=layout)
     check(call, cpu)
@@ -117,6 +117,18 @@ def test_stores_that_bypass_the_caches(cpu, monkeypatch, dtype, layout, skipped)
     flashpool.plan(call.name, input, **call.options).forward(input, out=buffer)
     assert torch.equal(buffer, expected)
     assert all(kernel.streams for kernel in cpu.launched)
+
+
+def test_kernels_that_fetch_in_order_match_the_reference(cpu, monkeypatch):
+    monkeypatch.setattr(caches, "_SWEPT_BYTES", 0)
+    inner = set()
+
+    def test(call):
+        check(call, cpu)
+        inner.update(type(k.inner).__name__ for k in cpu.launched if isinstance(k, caches.Swept))
+
+    for_calls(cpu, 0, random_call, test)
+    assert inner >= {"Tile", "Transposed"}
 
 
 def test_passes_in_slabs_match_the_reference(cpu, monkeypatch):

@@ -10,8 +10,15 @@ import torch
 
 from flashpool.backend import Backend, Launch, Request
 from flashpool.cpu import launch
+from flashpool.cpu.caches import (
+    AHEAD_BYTES,
+    elements_ahead,
+    next_band,
+    next_strip,
+    streaming,
+    swept,
+)
 from flashpool.cpu.host import Host
-from flashpool.cpu.masked import CACHE_LINE
 from flashpool.cpu.packed import Packed
 from flashpool.cpu.slide import Slide
 from flashpool.cpu.transposed import Transposed, most_planes, planes_in_scratch, planes_last
@@ -27,12 +34,6 @@ from flashpool.kernels.tile import Tile, edges, fitted, sharing, steps
 from flashpool.trace import ceil_div, floor_power
 from flashpool.windows import Window
 
-# How far ahead kernels prefetch. Several short rows at once defeat the hardware's prefetcher.
-AHEAD_BYTES = 4096
-_PREFETCHED_WINDOW = 1 << 17  # bytes; the most that is fetched in order while another is read
-# Targets that would push their own source out of the last cache. For larger ones malloc maps fresh
-# pages, which the system clears through the cache just before they are written.
-_STREAMED_BYTES = range(20 << 20, 32 << 20)
 _SHORT_TAPS = 12  # along a row; fewer leave most lanes idle if they share one window
 
 
@@ -85,11 +86,12 @@ class CpuBackend(Backend):
             return self.packed(job, square)
         registers = min(_across_planes(request, square), most_planes(job) // square)
         if not registers:
-            return _streaming(super().choose(request))
+            return swept(streaming(super().choose(request)), job)
         lanes = square * floor_power(registers)
         inner = super().choose(request._replace(job=planes_last(job, lanes)))
         assert isinstance(inner, JobKernel)
-        return Transposed(with_free_windows(job), replace(inner, ahead=(0, 0)), lanes, square)
+        inner = replace(inner, ahead=(0, 0))
+        return swept(Transposed(with_free_windows(job), inner, lanes, square), job)
 
     def tile(self, job: Job, alignment: int) -> Kernel:
         last, periods = job.windows[-1], [1] * len(job.windows)
@@ -97,12 +99,12 @@ class CpuBackend(Backend):
         for axis, size in sizes:
             periods[axis] = fitted(job, axis, size)
         patch = tuple(periods), lanes, *steps(job, last), edges(job, periods, lanes, True)
-        return Tile(with_fixed_windows(job), *patch, ahead=_next_band(job, periods))
+        return Tile(with_fixed_windows(job), *patch, ahead=next_band(job, periods))
 
     def packed(self, job: Job, lanes: int) -> Kernel:
         fixed = with_fixed_windows(job)
         fixed = replace(fixed, windows=(*fixed.windows[:-1], job.windows[-1]))
-        return Packed(fixed, lanes, ahead=(_elements(job.reads), _elements(job.writes)))
+        return Packed(fixed, lanes, ahead=(elements_ahead(job.reads), elements_ahead(job.writes)))
 
     def _row_patch(self, job: Job) -> tuple[Iterable[tuple[int, int]], int]:
         """Periods for some axes, and the lanes."""
@@ -129,11 +131,11 @@ class CpuBackend(Backend):
         if last.pooled:
             width, ahead = (
                 self.row_width(last.size, job.dtype) if last.dilation == 1 else 1,
-                _elements(job.reads),
+                elements_ahead(job.reads),
             )
         else:
             width = self.row_width(last.length, job.dtype, 4 if job.saved else 8)
-            ahead = _next_strip(job, width)
+            ahead = next_strip(job, width)
         loads = [*(window.size for window in outer), ceil_div(last.size, width)]
         total = prod(loads)
         long_rows = last.pooled and (loads[-1] >= 16 or total == loads[-1])
@@ -165,7 +167,7 @@ class CpuBackend(Backend):
                 if n <= min(most, first.count) and -first.count % n * 4 < first.count
             )
             planes = next(fitting, 1)
-        ahead = 0, _elements(job.writes)
+        ahead = 0, elements_ahead(job.writes)
         return Spread(with_free_windows(job), width, covers, planes=planes, ahead=ahead)
 
     def slide(self, job: Job, alignment: int) -> Kernel:
@@ -173,24 +175,13 @@ class CpuBackend(Backend):
         if job.windows[-1].pooled:
             lanes = self.row_width(window.count, job.dtype, 1 if job.saved else 2)
             stretch = max(1024, window.size // 16 * 32)
-            ahead = _elements(job.reads), _elements(job.writes)
+            ahead = elements_ahead(job.reads), elements_ahead(job.writes)
         else:
             registers = 4 if window.size <= 512 else 1
             lanes = self.row_width(job.windows[-1].length, job.dtype, registers)
             stretch = window.size * ceil_div(32, window.size)
             ahead = lanes, lanes
         return Slide(with_fixed_windows(job), axis, lanes, stretch, ahead=ahead)
-
-
-def _streaming(kernel: Kernel) -> Kernel:
-    """The kernel with stores that bypass the caches, if it fills a large target line by line."""
-    if type(kernel) not in (Tile, Spread):
-        return kernel
-    assert isinstance(kernel, JobKernel)
-    extents, itemsize = kernel.job.target.extents, kernel.job.writes.itemsize
-    if prod(extents) * itemsize not in _STREAMED_BYTES or extents[-1] * itemsize % CACHE_LINE:
-        return kernel
-    return replace(kernel, streams=True, ahead=(kernel.ahead[0], 0))
 
 
 def _packs(job: Job, lanes: int, host: Host) -> bool:
@@ -228,34 +219,3 @@ def _across_planes(request: Request, lanes: int) -> int:
         return (11 * inputs + 4 * taps) / lanes < along
     # Spread finds each input's windows anew, and needs many planes to share that.
     return 4 * (algorithm == "spread" and last.length < 2 * lanes and last.size < _SHORT_TAPS)
-
-
-def _elements(dtype: torch.dtype) -> int:
-    return AHEAD_BYTES // dtype.itemsize
-
-
-def _next_strip(job: Job, width: int) -> int:
-    """For a thread that walks down `width` columns of a window: what it will read next but one."""
-    *outer, last = job.windows
-    window = outer[-1].size * job.strides[-2] if outer else 0
-    if (
-        sum(each.pooled for each in outer) == 1
-        and window * job.reads.itemsize <= _PREFETCHED_WINDOW
-    ):
-        return max(window, _elements(job.reads))
-    return (
-        width
-        if last.length > 2 * width or not outer
-        else max(4 * job.strides[-2], _elements(job.reads))
-    )
-
-
-def _next_band(job: Job, periods: Sequence[int]) -> tuple[int, int]:
-    """In the source and the target: a whole number of bands of patches ahead, and far enough."""
-    rows = [axis for axis, window in enumerate(job.windows[:-1]) if window.pooled][-1:]
-
-    def distance(side: int, strides: Sequence[int], dtype: torch.dtype) -> int:
-        band = prod(periods[i] * steps(job, job.windows[i])[side] * strides[i] for i in rows) or 1
-        return Runtime(band * ceil_div(_elements(dtype), band))
-
-    return distance(0, job.strides, job.reads), distance(1, job.target.strides, job.writes)

@@ -1,0 +1,124 @@
+"""How kernels meet the caches: what they fetch ahead, and what they write past them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+import torch
+
+from flashpool.cpu.masked import CACHE_LINE
+from flashpool.cpu.transposed import Transposed
+from flashpool.cpu.walk import Walk
+from flashpool.kernels.base import Kernel, Runtime
+from flashpool.kernels.jobs import Job, JobKernel
+from flashpool.kernels.spread import Spread
+from flashpool.kernels.tile import Tile, steps
+from flashpool.layout import dense_strides
+from flashpool.trace import Machine, Number, ceil_div, dot
+
+# How far ahead kernels prefetch. Several short rows at once defeat the hardware's prefetcher.
+AHEAD_BYTES = 4096
+_PREFETCHED_WINDOW = 1 << 17  # bytes; the most that is fetched in order while another is read
+# Targets that would push their own source out of the last cache. For larger ones malloc maps fresh
+# pages, which the system clears through the cache just before they are written.
+_STREAMED_BYTES = range(20 << 20, 32 << 20)
+_SWEPT_BYTES = 32 << 20  # a larger source comes from memory, which is fastest read in order
+_SWEPT_LEAD = 320 << 10  # bytes; what is fetched must stay in L2 until its turn
+_FRACTION = 16  # bits
+
+
+@dataclass(frozen=True)
+class Swept(JobKernel):
+    """Before each work item, fetches the item's share of the source in the order of memory."""
+
+    inner: JobKernel
+    lines: int  # for each work item, with `_FRACTION` bits after the point
+    lead: int  # bytes
+
+    @property
+    def name(self) -> str:
+        return self.inner.name
+
+    def settings(self) -> str:
+        return self.inner.settings()
+
+    def extents(self) -> list[Number]:
+        return self.inner.extents()
+
+    def begin(self, machine: Machine) -> None:
+        self.inner.begin(machine)
+
+    def work(self, machine: Machine, item: list[Number]) -> None:
+        first = dot(item, dense_strides(self.extents())) * self.lines
+        ahead = machine.pointer("source", torch.uint8) + self.lead
+        for line in machine.range(first >> _FRACTION, first + self.lines >> _FRACTION):
+            machine.prefetch(ahead + line * CACHE_LINE, 1)
+        self.inner.work(machine, item)
+
+
+def swept(kernel: Kernel, job: Job) -> Kernel:
+    """The kernel, fetching in order, if it reads all of a large source a few rows at a time."""
+    extents, size = job.source.extents, prod(job.source.extents) * job.reads.itemsize
+    pooled = [axis for axis, window in enumerate(job.windows) if window.pooled]
+    if size <= _SWEPT_BYTES or not pooled or job.strides != dense_strides(extents):
+        return kernel
+    axis, window = pooled[0], job.windows[pooled[0]]
+    if isinstance(kernel, Transposed):
+        lead = kernel.lanes * job.strides[0]
+    elif isinstance(kernel, Tile) or (isinstance(kernel, Walk) and job.windows[-1].pooled):
+        periods = kernel.periods[axis] if isinstance(kernel, Tile) else 1
+        rows = ((periods - 1) * window.stride + window.reach) // window.period
+        lead = rows * job.strides[axis]
+    else:
+        return kernel
+    lead, items = lead * job.reads.itemsize + AHEAD_BYTES, prod(kernel.extents())
+    skips = any(each.size * each.period < each.stride for each in job.windows)
+    if skips or lead > _SWEPT_LEAD or size < 4 * CACHE_LINE * items:
+        return kernel
+    lines = (size // CACHE_LINE << _FRACTION) // items
+    inner = replace(kernel, ahead=(0, kernel.ahead[1]))
+    return Swept(kernel.job, inner, Runtime(lines), Runtime(lead))
+
+
+def streaming(kernel: Kernel) -> Kernel:
+    """The kernel with stores that bypass the caches, if it fills a large target line by line."""
+    if type(kernel) not in (Tile, Spread):
+        return kernel
+    assert isinstance(kernel, JobKernel)
+    extents, itemsize = kernel.job.target.extents, kernel.job.writes.itemsize
+    if prod(extents) * itemsize not in _STREAMED_BYTES or extents[-1] * itemsize % CACHE_LINE:
+        return kernel
+    return replace(kernel, streams=True, ahead=(kernel.ahead[0], 0))
+
+
+def elements_ahead(dtype: torch.dtype) -> int:
+    return AHEAD_BYTES // dtype.itemsize
+
+
+def next_strip(job: Job, width: int) -> int:
+    """For a thread that walks down `width` columns of a window: what it will read next but one."""
+    *outer, last = job.windows
+    window = outer[-1].size * job.strides[-2] if outer else 0
+    if (
+        sum(each.pooled for each in outer) == 1
+        and window * job.reads.itemsize <= _PREFETCHED_WINDOW
+    ):
+        return max(window, elements_ahead(job.reads))
+    return (
+        width
+        if last.length > 2 * width or not outer
+        else max(4 * job.strides[-2], elements_ahead(job.reads))
+    )
+
+
+def next_band(job: Job, periods: Sequence[int]) -> tuple[int, int]:
+    """In the source and the target: a whole number of bands of patches ahead, and far enough."""
+    rows = [axis for axis, window in enumerate(job.windows[:-1]) if window.pooled][-1:]
+
+    def distance(side: int, strides: Sequence[int], dtype: torch.dtype) -> int:
+        band = prod(periods[i] * steps(job, job.windows[i])[side] * strides[i] for i in rows) or 1
+        return Runtime(band * ceil_div(elements_ahead(dtype), band))
+
+    return distance(0, job.strides, job.reads), distance(1, job.target.strides, job.writes)
