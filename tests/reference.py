@@ -85,7 +85,7 @@ def pool(name, input, options):
         powers = torch.where(table >= 0, torch.where(table >= 0, taps, 1) ** power, 0)
         total = powers.sum(-1) / divisor * math.prod(per_axis(options["kernel_size"], rank))
         root = torch.where(total == 0, 1, total) ** (1 / power)
-        return torch.where(total == 0, 0, root).reshape(shape), None
+        return torch.where(total == 0, 0 if power > 0 else math.inf, root).reshape(shape), None
     rounding = None if input.is_floating_point() else "trunc"
     return torch.div(taps.sum(-1), divisor, rounding_mode=rounding).reshape(shape), None
 

@@ -256,6 +256,12 @@ KERNELS = {
         "max_pool2d", (1, 2, 5, 67), {"kernel_size": 3, "stride": 2, "padding": 1}
     ),
     "narrow image": Call("avg_pool2d", (2, 3, 35, 4), {"kernel_size": 2, "ceil_mode": True}),
+    "narrow image, overhanging norm": Call(
+        "lp_pool2d", (2, 3, 35, 3), {"norm_type": math.inf, "kernel_size": 2, "ceil_mode": True}
+    ),
+    "narrow image, negative norm": Call(
+        "lp_pool2d", (2, 3, 35, 3), {"norm_type": -2, "kernel_size": 2, "ceil_mode": True}
+    ),
     "mirrored vectors": Call(
         "max_pool2d",
         (1, 2, 20, 24),

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from itertools import product
 
+import torch
+
 from flashpool.kernels.access import Access
 from flashpool.kernels.jobs import JobKernel, View
 from flashpool.kernels.patch import Coordinates, Patch
@@ -32,7 +34,8 @@ class Rows(Patch):
         def read(at: Coordinates) -> State:
             if 0 <= at[-1] < length:
                 return joined((*at[:-2], at[-2] * length + at[-1]))
-            return self.job.load(Access(self.machine, [], self.lanes, False))
+            nowhere = self.machine.constant(0, torch.bool)
+            return self.job.load(Access(self.machine, [], self.lanes, nowhere))
 
         return read
 
