@@ -100,7 +100,7 @@ def unpooling():
 
 def networks(name):
     rows = [["network", "torch, ms", "flashpool, ms", "gain", "torch, MB", "flashpool, MB"]]
-    rows[0] += ["gain in kernel time"] * (name == "gpu/compiled")
+    rows[0] += ["gain in kernel time"] * ("compiled" in name)
     for network, results in load(name).items():
         (before, after), peaks, *kernels = zip(results["torch"], results[OURS], strict=True)
         times = f"{before:.2f}", f"{after:.2f}", f"{before / after:.2f}x"
@@ -179,6 +179,7 @@ def main():
         "unpooling": unpooling(),
         "networks": networks("gpu/networks"),
         "compiled": networks("gpu/compiled"),
+        "compiled_256": networks("gpu/compiled-256"),
         "extras": extras(),
         "overheads": overheads(),
     }
