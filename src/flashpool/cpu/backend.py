@@ -141,18 +141,14 @@ class CpuBackend(Backend):
         long_rows = last.pooled and (loads[-1] >= 16 or total == loads[-1])
         if max(loads) <= 256 and not long_rows:
             return Walk(with_free_windows(job), width, ahead=(Runtime(ahead), 0))
-        # A max waits longer for the one before than a sum does, so it needs more side by side.
-        unroll = (
-            1
-            if total < 16 or not (last.pooled and isinstance(job, Extreme))
-            else 2
-            if job.saved
-            else 4
-        )
+        if last.pooled and isinstance(job, Extreme) and loads[-1] >= 12 and width > 1:
+            # A max waits longer for the one before than a sum does, so it needs more side by side.
+            width = self.row_width(last.size, job.dtype, 4)
+            loads[-1] = ceil_div(last.size, width)
         block = Runtime(isqrt(total) // 4 * 4) if total > 256 else 0
         free = tuple(Runtime(n) if w.pooled else 1 for n, w in zip(loads, job.windows, strict=True))
         prefetch = Runtime(ahead), 0
-        return Reduce(with_free_windows(job), width, free, unroll, block, ahead=prefetch)
+        return Reduce(with_free_windows(job), width, free, 1, block, ahead=prefetch)
 
     def spread(self, job: Job, alignment: int) -> Kernel:
         last = job.windows[-1]
