@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from math import isqrt, prod
 
@@ -20,17 +20,16 @@ from flashpool.cpu.caches import (
 )
 from flashpool.cpu.host import Host
 from flashpool.cpu.packed import Packed
+from flashpool.cpu.patches import shape_of
 from flashpool.cpu.slide import Slide
 from flashpool.cpu.transposed import Transposed, most_planes, planes_in_scratch, planes_last
 from flashpool.cpu.unpool import unpooler
 from flashpool.cpu.walk import Walk
 from flashpool.kernels.base import Kernel, Runtime
 from flashpool.kernels.jobs import Job, JobKernel
-from flashpool.kernels.reduce import Reduce
-from flashpool.kernels.reductions import Extreme
 from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Spread
-from flashpool.kernels.tile import Tile, edges, fitted, sharing, steps
+from flashpool.kernels.tile import Tile, edges, steps
 from flashpool.trace import ceil_div, floor_power
 from flashpool.windows import Window
 
@@ -65,11 +64,18 @@ class CpuBackend(Backend):
     def row_width(self, length: int, dtype: torch.dtype, registers: int = 1) -> int:
         """As many registers as the row fills, up to `registers`; part of one if that covers it."""
         full = self.host.vector_bytes // max(dtype.itemsize, 4)
-        while (
-            registers > 1 and ceil_div(length, full * registers) * full * registers > 1.3 * length
-        ):
+        while registers > 1 and not self._suits(length, full * registers):
             registers //= 2
         return next((n for n in (full // 4, full // 2) if n >= max(length, 4)), full * registers)
+
+    def _suits(self, length: int, width: int) -> bool:
+        """Whether little goes to waste, and no mask is needed where masks are slow."""
+        cheap = self.host.has_mask_registers or length >= width
+        return cheap and ceil_div(length, width) * width <= 1.3 * length
+
+    def _side_by_side(self, job: Job) -> int:
+        """The most registers for a value that a loop carries; a label takes as many again."""
+        return 2 if job.saved and self.host.registers < 32 else 4
 
     def takes_rows_apart(self, windows: Sequence[Window]) -> bool:
         """Short windows are transposed, which a row allows where a plane is too large."""
@@ -84,21 +90,22 @@ class CpuBackend(Backend):
         job, square = request.job, self.row_width(1 << 10, request.job.dtype)
         if request.algorithm == "tile" and _packs(job, square, self.host):
             return self.packed(job, square)
-        registers = min(_across_planes(request, square), most_planes(job) // square)
+        registers = min(_across_planes(request, square, self.host), most_planes(job) // square)
         if not registers:
-            return swept(streaming(super().choose(request)), job)
+            return swept(streaming(super().choose(request), self.host), job)
         lanes = square * floor_power(registers)
         inner = super().choose(request._replace(job=planes_last(job, lanes)))
         assert isinstance(inner, JobKernel)
         inner = replace(inner, ahead=(0, 0))
-        return swept(Transposed(with_free_windows(job), inner, lanes, square), job)
+        whole = tuple(prod(view.extents[1:]) >= square for view in (job.source, job.target))
+        return swept(Transposed(with_free_windows(job), inner, lanes, square, whole), job)
 
     def tile(self, job: Job, alignment: int) -> Kernel:
-        last, periods = job.windows[-1], [1] * len(job.windows)
-        sizes, lanes = self._row_patch(job) if last.pooled else self._channel_patch(job)
-        for axis, size in sizes:
-            periods[axis] = fitted(job, axis, size)
-        patch = tuple(periods), lanes, *steps(job, last), edges(job, periods, lanes, True)
+        last = job.windows[-1]
+        across = ceil_div(last.count, last.period)
+        periods, registers = shape_of(job, self.host, across <= self.row_width(across, job.dtype))
+        lanes = self.row_width(across, job.dtype, registers)
+        patch = periods, lanes, *steps(job, last), edges(job, periods, lanes, True)
         return Tile(with_fixed_windows(job), *patch, ahead=next_band(job, periods))
 
     def packed(self, job: Job, lanes: int) -> Kernel:
@@ -106,49 +113,25 @@ class CpuBackend(Backend):
         fixed = replace(fixed, windows=(*fixed.windows[:-1], job.windows[-1]))
         return Packed(fixed, lanes, ahead=(elements_ahead(job.reads), elements_ahead(job.writes)))
 
-    def _row_patch(self, job: Job) -> tuple[Iterable[tuple[int, int]], int]:
-        """Periods for some axes, and the lanes."""
-        shared, across = sharing(job)[::-1], ceil_div(job.windows[-1].count, job.windows[-1].period)
-        lanes = self.row_width(across, job.dtype)
-        if not shared:
-            short = len(job.windows) > 1 and across <= lanes and job.windows[-2].stride <= 2
-            return [(-2, 4)] * short, lanes  # several short rows share the loop's overhead
-        if job.windows[shared[0]].stride == 1:
-            return [(shared[0], 8 if job.windows[shared[0]].dilation == 1 else 16)], lanes
-        sizes = [4] if len(shared) == 1 else [2] if job.backward else [2, 2]
-        return zip(shared, sizes, strict=False), lanes
-
-    def _channel_patch(self, job: Job) -> tuple[Iterable[tuple[int, int]], int]:
-        shared, taps = sharing(job)[::-1], prod(window.size for window in job.windows)
-        dense = bool(shared) and job.windows[shared[0]].stride == 1
-        sizes = [4, 4 if isinstance(job, Extreme) and taps > 9 else 2] if dense else [2, 2]
-        registers = 4 if not shared else 1 if len(shared) > 1 and (dense or taps > 9) else 2
-        lanes = self.row_width(job.windows[-1].count, job.dtype, registers)
-        return zip(shared, sizes, strict=False), lanes
-
     def reduce(self, job: Job, alignment: int) -> Kernel:
-        *outer, last = job.windows
+        last = job.windows[-1]
         if last.pooled:
-            width, ahead = (
-                self.row_width(last.size, job.dtype) if last.dilation == 1 else 1,
-                elements_ahead(job.reads),
-            )
+            # Several results side by side hide the wait for each, but take longer to merge.
+            vectors = last.size // self.row_width(1 << 10, job.dtype)
+            registers = 1 if vectors < 8 else 2 if vectors < 24 else self._side_by_side(job)
+            width = self.row_width(last.size, job.dtype, registers) if last.dilation == 1 else 1
+            ahead = elements_ahead(job.reads)
         else:
             width = self.row_width(last.length, job.dtype, 4 if job.saved else 8)
             ahead = next_strip(job, width)
-        loads = [*(window.size for window in outer), ceil_div(last.size, width)]
-        total = prod(loads)
-        long_rows = last.pooled and (loads[-1] >= 16 or total == loads[-1])
-        if max(loads) <= 256 and not long_rows:
-            return Walk(with_free_windows(job), width, ahead=(Runtime(ahead), 0))
-        if last.pooled and isinstance(job, Extreme) and loads[-1] >= 12 and width > 1:
-            # A max waits longer for the one before than a sum does, so it needs more side by side.
-            width = self.row_width(last.size, job.dtype, 4)
-            loads[-1] = ceil_div(last.size, width)
-        block = Runtime(isqrt(total) // 4 * 4) if total > 256 else 0
-        free = tuple(Runtime(n) if w.pooled else 1 for n, w in zip(loads, job.windows, strict=True))
-        prefetch = Runtime(ahead), 0
-        return Reduce(with_free_windows(job), width, free, 1, block, ahead=prefetch)
+        steps = [1] * (len(job.windows) - 1) + [width]
+        loads = [ceil_div(w.size, step) for w, step in zip(job.windows, steps, strict=True)]
+        blocks = tuple(
+            Runtime(isqrt(n) * step) if n > 256 else 0 for n, step in zip(loads, steps, strict=True)
+        )
+        back = not last.pooled and last.length >= width
+        free, prefetch = with_free_windows(job), (Runtime(ahead), 0)
+        return Walk(free, width, blocks, ahead=prefetch, steps_back=back)
 
     def spread(self, job: Job, alignment: int) -> Kernel:
         last = job.windows[-1]
@@ -164,16 +147,24 @@ class CpuBackend(Backend):
             )
             planes = next(fitting, 1)
         ahead = 0, elements_ahead(job.writes)
-        return Spread(with_free_windows(job), width, covers, planes=planes, ahead=ahead)
+        return Spread(
+            with_free_windows(job),
+            width,
+            covers,
+            planes=planes,
+            ahead=ahead,
+            steps_back=last.length >= width,
+        )
 
     def slide(self, job: Job, alignment: int) -> Kernel:
         axis, window = job.first_pooled()
         if job.windows[-1].pooled:
-            lanes = self.row_width(window.count, job.dtype, 1 if job.saved else 2)
+            registers = 1 if job.saved and self.host.has_mask_registers else 2
+            lanes = self.row_width(window.count, job.dtype, registers)
             stretch = max(1024, window.size // 16 * 32)
             ahead = elements_ahead(job.reads), elements_ahead(job.writes)
         else:
-            registers = 4 if window.size <= 512 else 1
+            registers = self._side_by_side(job) if window.size <= 512 else 1
             lanes = self.row_width(job.windows[-1].length, job.dtype, registers)
             stretch = window.size * ceil_div(32, window.size)
             ahead = lanes, lanes
@@ -194,7 +185,7 @@ def _packs(job: Job, lanes: int, host: Host) -> bool:
     return few and small and dense and rows.stride > 1 and rows.count >= lanes
 
 
-def _across_planes(request: Request, lanes: int) -> int:
+def _across_planes(request: Request, lanes: int, host: Host) -> int:
     """The registers to fill with planes, or 0 where lanes along a row do better."""
     algorithm, job, last = request.algorithm, request.job, request.job.windows[-1]
     if not last.pooled or prod(max(w.length, w.count) for w in job.windows[1:]) < lanes:
@@ -202,6 +193,8 @@ def _across_planes(request: Request, lanes: int) -> int:
     if algorithm == "tile":
         across = ceil_div(last.count, last.period)
         filled = across / (ceil_div(across, lanes) * lanes)
+        if across < lanes and last.stride == 1 < last.size and not host.has_mask_registers:
+            return 1  # every access would need a mask
         return filled <= 0.5 or (filled < 0.7 and last.size >= 5) or last.stride > 10
     if algorithm == "slide":
         return 2 * (last.length < 8 * lanes)

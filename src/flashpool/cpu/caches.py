@@ -8,6 +8,7 @@ from math import prod
 
 import torch
 
+from flashpool.cpu.host import Host
 from flashpool.cpu.masked import CACHE_LINE
 from flashpool.cpu.transposed import Transposed
 from flashpool.cpu.walk import Walk
@@ -26,6 +27,7 @@ _PREFETCHED_WINDOW = 1 << 17  # bytes; the most that is fetched in order while a
 _STREAMED_BYTES = range(20 << 20, 32 << 20)
 _SWEPT_BYTES = 32 << 20  # a larger source comes from memory, which is fastest read in order
 _SWEPT_LEAD = 320 << 10  # bytes; what is fetched must stay in L2 until its turn
+_LONG_ROW_BYTES = 32 << 10
 _FRACTION = 16  # bits
 
 
@@ -82,9 +84,9 @@ def swept(kernel: Kernel, job: Job) -> Kernel:
     return Swept(kernel.job, inner, Runtime(lines), Runtime(lead))
 
 
-def streaming(kernel: Kernel) -> Kernel:
+def streaming(kernel: Kernel, host: Host) -> Kernel:
     """The kernel with stores that bypass the caches, if it fills a large target line by line."""
-    if type(kernel) not in (Tile, Spread):
+    if type(kernel) not in (Tile, Spread) or host.vector_bytes < CACHE_LINE:
         return kernel
     assert isinstance(kernel, JobKernel)
     extents, itemsize = kernel.job.target.extents, kernel.job.writes.itemsize
@@ -116,6 +118,9 @@ def next_strip(job: Job, width: int) -> int:
 def next_band(job: Job, periods: Sequence[int]) -> tuple[int, int]:
     """In the source and the target: a whole number of bands of patches ahead, and far enough."""
     rows = [axis for axis, window in enumerate(job.windows[:-1]) if window.pooled][-1:]
+    last = job.windows[-1]
+    if not last.pooled and last.length * job.reads.itemsize >= _LONG_ROW_BYTES:
+        rows = []  # a band would not stay in L2 until its turn
 
     def distance(side: int, strides: Sequence[int], dtype: torch.dtype) -> int:
         band = prod(periods[i] * steps(job, job.windows[i])[side] * strides[i] for i in rows) or 1

@@ -28,6 +28,11 @@ class Host:
         return 64 if self.has_mask_registers else 32
 
     @property
+    def registers(self) -> int:
+        """How many vectors of `vector_bytes` it holds."""
+        return 32 if self.has_mask_registers else 16
+
+    @property
     def has_mask_registers(self) -> bool:
         return {"avx512bw", "avx512vl"} <= self.features
 

@@ -82,13 +82,21 @@ class Instructions:
     def _extreme(self, op: str, left: Value, right: Value) -> ir.Value:
         if left.dtype.is_floating_point and not self.host.is_x86:
             return self.intrinsic(f"{op}imum", left.ref.type, left.ref, right.ref)
+        best = self._picked(op, left, right)
+        if not left.dtype.is_floating_point:
+            return best
+        if self.host.has_mask_registers:
+            number = self.builder.fcmp_ordered("ord", left.ref, left.ref)
+            return self.builder.select(number, best, left.ref)
+        # Both orders agree unless one gives a NaN, whose bits survive an OR. A blend costs more.
+        bits = type_of(torch.int32 if left.dtype == torch.float32 else torch.int64, left.width)
+        both = (self.builder.bitcast(each, bits) for each in (best, self._picked(op, right, left)))
+        return self._fenced(self.builder.bitcast(self.builder.or_(*both), best.type))
+
+    def _picked(self, op: str, left: Value, right: Value) -> ir.Value:
+        """x86's max or min, which gives `right` if either is NaN."""
         ahead = self._compare("lt", *((right, left) if op == "max" else (left, right)))
-        best = self.builder.select(ahead, left.ref, right.ref)  # x86's max: right, if either is NaN
-        if left.dtype.is_floating_point:
-            best = self.builder.select(
-                self.builder.fcmp_ordered("ord", left.ref, left.ref), best, left.ref
-            )
-        return best
+        return self.builder.select(ahead, left.ref, right.ref)
 
     def _outlasts(self, dtype: torch.dtype, width: int, a: Value, b: Value, new: Value) -> ir.Value:
         """Neither `a > b` nor is `new` NaN, in the form that is one masked comparison."""
@@ -108,6 +116,8 @@ class Instructions:
         return type_of(dtype, width)(list(range(width)))
 
     def _splat(self, dtype: torch.dtype, width: int, value: Value) -> ir.Value:
+        if isinstance(value.ref, ir.Constant):
+            return type_of(dtype, width)([value.ref] * width)
         one = self._as_vector(value)
         return self.shuffle(one, one, [0] * width)
 
@@ -115,6 +125,8 @@ class Instructions:
         return self.shuffle(value.ref, value.ref, range(every[0], value.width, every[1]))
 
     def _slice(self, dtype: torch.dtype, width: int, value: Value, first: int) -> ir.Value:
+        if isinstance(value.ref, ir.Constant) and width > 1:
+            return type_of(dtype, width)(value.ref.constant[first : first + width])
         return self.shuffle(value.ref, value.ref, range(first, first + width))
 
     def _shuffle(self, dtype: torch.dtype, width: int, *operands: Any) -> ir.Value:
@@ -170,7 +182,12 @@ class Instructions:
             return builder.fptosi(value.ref, result)
         if dtype.itemsize < old.itemsize:
             return builder.trunc(value.ref, result)
-        return (builder.sext if old.is_signed else builder.zext)(value.ref, result)
+        wide = (builder.sext if old.is_signed else builder.zext)(value.ref, result)
+        if self.host.has_mask_registers or width == 1 or dtype != torch.int32:
+            return wide
+        # LLVM would compare the narrow elements, and then widen each comparison's mask.
+        floats = builder.bitcast(wide, type_of(torch.float32, width))
+        return builder.bitcast(self._fenced(floats), result)
 
     def _cast_half(self, dtype: torch.dtype, width: int, value: Value) -> ir.Value:
         builder, widening = self.builder, dtype != torch.float16
@@ -182,4 +199,8 @@ class Instructions:
             return builder.bitcast(builder.fptrunc(value.ref, half), type_of(dtype, width))
         wide = builder.fpext(builder.bitcast(value.ref, half), type_of(dtype, width))
         # The fence stops LLVM from narrowing a max back to half, which it would have to emulate.
-        return self.intrinsic("arithmetic.fence", wide.type, wide)
+        return self._fenced(wide)
+
+    def _fenced(self, floats: ir.Value) -> ir.Value:
+        """The same value, of whose origin LLVM knows nothing."""
+        return self.intrinsic("arithmetic.fence", floats.type, floats)

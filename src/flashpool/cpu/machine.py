@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ class LlvmMachine(Machine):
 
     def __init__(self, host: Host, wide: bool) -> None:
         super().__init__(wide)
-        self.module = ir.Module()
+        self._host, self.module = host, ir.Module()
         self.module.triple = host.triple
         signature = ir.FunctionType(ir.VoidType(), [I64, I64, POINTER])
         self._function = ir.Function(self.module, signature, "kernel")
@@ -43,8 +44,10 @@ class LlvmMachine(Machine):
         self._entry = ir.IRBuilder(self._function.append_basic_block())
         self._builder = ir.IRBuilder(self._function.append_basic_block())
         self._instructions = Instructions(self._builder, host)
-        self._memory = MaskedMemory(self._instructions)
+        self._memory = MaskedMemory(self._instructions, self._allocate)
         self._places: dict[Value, tuple[Number, ...]] = {}  # a tensor's span, and steps into it
+        self._gates: dict[Value, tuple[Value, Number]] = {}  # a mask's scalar factor, and the rest
+        self._ends: dict[Value, tuple[Number, Number]] = {}  # what `inside` made a mask of
         self._streamed: set[Value] = set()  # addresses whose stores bypass the caches
         self._redirected: dict[str, Pointer] = {}
         self._operands = {name: self._argument(i, POINTER) for i, name in enumerate(OPERANDS)}
@@ -81,6 +84,17 @@ class LlvmMachine(Machine):
         if op == "offset" and operands[0] in self._streamed:
             self._streamed.add(value)
         return value
+
+    def apply(self, op: str, *operands: Number) -> Value:
+        value = super().apply(op, *operands)
+        if op == "and" and value.dtype == torch.bool and operands[0].width < value.width:
+            self._gates[value] = operands[0], operands[1]
+        return value
+
+    def added(self, total: Value, term: Number, condition: Number) -> Value:
+        if self._host.has_mask_registers:
+            return super().added(total, term, condition)
+        return total + where(condition, term, 0)  # an AND, which costs less than a blend
 
     def bypass_caches(self, base: Pointer) -> None:
         self._streamed.add(base.address)
@@ -137,37 +151,63 @@ class LlvmMachine(Machine):
             yield trip, True
 
     def inside(self, first: Number, width: int, extent: Number) -> Number:
-        return within(self.ramp(first, width), extent)
+        mask = within(self.ramp(first, width), extent)
+        self._ends.setdefault(mask, (first, extent))
+        return mask
 
     def halves(self, value: Value) -> tuple[Value, Value]:
         low, high = self._slices(value, value.width // 2)
         return low, high
 
-    def load(self, address: Value, mask: Number, other: Value) -> Value:
-        if mask is True:
-            loaded = self._builder.load(address.ref, typ=other.ref.type, align=1)
-        elif pieces := self._pieces(address, mask, other):
-            loaded = [self.load(*piece) for piece in pieces]
+    def load(self, address: Value, mask: Number, other: Value, fills: bool = True) -> Value:
+        if mask is not True and (pieces := self._pieces(address, mask, other)):
+            loaded = [self.load(*piece, fills) for piece in pieces]
             return self.node("shuffle", other.dtype, other.width, *loaded, range(other.width))
-        else:
-            readable = self._readable(address, other.width)
-            loaded = self._memory.load(
-                address.ref, self._lanes(mask, other.width).ref, other, readable
-            )
-        return Value(self, loaded, other.dtype, other.width)
+        at, kind, width = address.ref, other.ref.type, other.width
+        gate, lanes = self._factors(mask, width)
+        plain = lanes is True or not self._host.masks_memory(other.dtype.itemsize)
+        if plain and lanes is not True:
+            at = self._memory.readable(at, mask.ref, other, self._is_whole(address, width))
+        if gate is not True:
+            at = self._memory.gated(at, gate.ref, other.ref)
+        if not plain:
+            loaded = self._memory.intrinsic("load", kind, 1, at, lanes.ref, other.ref)
+            return Value(self, loaded, other.dtype, width)
+        value = Value(self, self._builder.load(at, typ=kind, align=1), other.dtype, width)
+        return where(lanes, value, other) if fills else value
+
+    def peek(self, address: Value, mask: Number, other: Value) -> Value:
+        return self.load(address, mask, other, fills=False)
 
     def store(self, address: Value, value: Value, mask: Number) -> None:
         size = value.width * value.dtype.itemsize
         if address in self._streamed and size >= CACHE_LINE // 2 and size.bit_count() == 1:
             wanted = self.constant(1, torch.bool) if mask is True else mask
-            self._memory.stream(address.ref, wanted.ref, value)
-        elif mask is True:
+            with self.scope():
+                otherwise = partial(self._store, address, value, mask)
+                self._memory.stream(address.ref, wanted.ref, value, otherwise)
+        else:
+            self._store(address, value, mask)
+
+    def _store(self, address: Value, value: Value, mask: Number) -> None:
+        if mask is True:
             self._builder.store(value.ref, address.ref, align=1)
+        elif mask.width > 1 and not self._host.has_mask_registers:
+            gate, lanes = self._factors(mask, value.width)
+            first, extent = self._ends[lanes]
+            count = where(gate, self.lift(extent - first, self.index), 0)
+            self._store_first(address, value, count)
         elif pieces := self._pieces(address, mask, value):
             for at, wanted, part in pieces:
                 self.store(at, part, wanted)
         else:
             self._memory.store(address.ref, mask.ref, value)
+
+    def _store_first(self, address: Value, value: Value, count: Value) -> None:
+        width = min(value.width & -value.width, self._host.vector_bytes // value.dtype.itemsize)
+        for number, part in enumerate(self._slices(value, width)):
+            at = (Pointer(address) + number * width).address
+            self._memory.store_first(at.ref, count - number * width, part)
 
     def guard(self, offset: Number, mask: Number) -> Number:
         # A masked access to an unmapped page does not fault, but takes hundreds of cycles.
@@ -217,14 +257,21 @@ class LlvmMachine(Machine):
         masks = self._slices(mask, width) if mask.width > 1 else [mask] * len(addresses)
         return [*zip(addresses, masks, self._slices(value, width), strict=True)]
 
-    def _lanes(self, mask: Value, width: int) -> Value:
-        """Not a broadcast: LLVM 22 sets too many bits in that mask for fewer than 16 bytes."""
-        if mask.width == width:
-            return mask
-        return self.node("iota", torch.int32, width) < where(mask, width, 0)
+    def _factors(self, mask: Number, width: int) -> tuple[Number, Number]:
+        """A load's mask as a gate for its address and a mask of its lanes; either may be `True`.
 
-    def _readable(self, address: Value, width: int) -> Value | None:
-        if width == 1 or address not in self._places:
+        Without mask registers, a mask for each row of a tile would crowd out its values.
+        """
+        if mask is True:
+            return True, True
+        if width == 1 or not self._host.has_mask_registers:
+            return (mask, True) if mask.width == 1 else self._gates.get(mask, (True, mask))
+        if mask.width == 1:  # no broadcast: LLVM 22 sets too many bits in that, below 16 bytes
+            return True, self.node("iota", torch.int32, width) < where(mask, width, 0)
+        return True, mask
+
+    def _is_whole(self, address: Value, width: int) -> Value | None:
+        if address not in self._places:
             return None
         span, *steps = self._places[address]
         return within(self.lift(sum(steps), self.index), maximum(span - (width - 1), 0))

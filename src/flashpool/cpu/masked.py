@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from llvmlite import ir
 
-from flashpool.cpu.instructions import I32, I64, Instructions
+from flashpool.cpu.copies import copy_bytes, copy_masked
+from flashpool.cpu.instructions import I32, I64, POINTER, Instructions
 from flashpool.trace import Value
 
 CACHE_LINE = 64
@@ -16,52 +19,65 @@ class MaskedMemory:
     Left to LLVM, each such access would become a branch per element, in line.
     """
 
-    def __init__(self, instructions: Instructions) -> None:
+    def __init__(self, instructions: Instructions, allocate: Callable[..., ir.Value]) -> None:
         self.instructions, self.builder = instructions, instructions.builder
+        self._allocate = allocate
+        self._buffers: dict[str, ir.Value] = {}
 
     def intrinsic(self, name: str, result: ir.Type, at: int, *arguments: ir.Value) -> ir.Value:
         """A masked intrinsic, with an alignment of one byte as argument number `at`."""
         aligned = (*arguments[:at], I32(1), *arguments[at:])
         return self.instructions.intrinsic(f"masked.{name}", result, *aligned)
 
-    def load(
-        self, address: ir.Value, mask: ir.Value, other: Value, readable: Value | None
+    def readable(
+        self, address: ir.Value, mask: ir.Value, like: Value, whole: Value | None
     ) -> ir.Value:
-        """`readable`: whether the whole vector lies in the tensor, if that is known."""
-        builder, kind = self.builder, other.ref.type
-        if other.width > 1 and self.instructions.host.masks_memory(other.dtype.itemsize):
-            return self.intrinsic("load", kind, 1, address, mask, other.ref)
-        condition = readable.ref if readable is not None else self._full(mask)
-        with builder.if_else(condition, likely=True) as (whole, partial):
-            with whole:
-                loaded = builder.load(address, typ=kind, align=1)
-                plain = builder.select(mask, loaded, other.ref), builder.block
-            with partial:
-                scalar = other.width == 1
-                some = other.ref if scalar else self._call("load", kind, address, mask, other.ref)
-                masked = some, builder.block
-        result = builder.phi(kind)
-        result.add_incoming(*plain)
-        result.add_incoming(*masked)
+        """The address if a plain load may use it, and else that of a copy of the masked elements.
+
+        `whole`: whether the vector lies in its tensor, if that is known.
+        """
+        builder, buffer, itemsize = self.builder, self._buffer(like.ref.type), like.dtype.itemsize
+        outside = builder.not_(self._full(mask) if whole is None else whole.ref)
+        before = builder.block
+        with builder.if_then(outside, likely=False):
+            copy_masked(builder, buffer, address, mask, itemsize)
+            copied = builder.block
+        result = builder.phi(POINTER)
+        result.add_incoming(address, before)
+        result.add_incoming(buffer, copied)
         return result
 
+    def gated(self, address: ir.Value, gate: ir.Value, other: ir.Constant) -> ir.Value:
+        """The address if the gate is open, and else that of the constant."""
+        module, label = self.builder.module, f"constant {other}"
+        if label not in module.globals:
+            memory = ir.GlobalVariable(module, other.type, label)
+            memory.initializer, memory.linkage, memory.global_constant = other, "private", True
+            memory.align, memory.type = CACHE_LINE, POINTER
+        return self.builder.select(gate, address, module.globals[label])
+
     def store(self, address: ir.Value, mask: ir.Value, value: Value) -> None:
-        builder, host, void = self.builder, self.instructions.host, ir.VoidType()
-        uniform = not isinstance(mask.type, ir.VectorType)
-        if host.has_mask_registers and not uniform:
-            self.intrinsic("store", void, 2, value.ref, address, mask)
+        """A mask of lanes needs mask registers."""
+        if isinstance(mask.type, ir.VectorType):
+            self.intrinsic("store", ir.VoidType(), 2, value.ref, address, mask)
             return
-        # AVX2's masked store is slow on AMD processors, so it too is kept for partial vectors.
-        with builder.if_else(self._full(mask), likely=True) as (full, partial):
+        with self.builder.if_then(mask, likely=True):
+            self.builder.store(value.ref, address, align=1)
+
+    def store_first(self, address: ir.Value, count: Value, value: Value) -> None:
+        """Part of one register. AVX2's masked store would take longer on AMD processors."""
+        builder, itemsize = self.builder, value.dtype.itemsize
+        whole, some, size = (count >= value.width).ref, (count > 0).ref, (count * itemsize).ref
+        with builder.if_else(whole, likely=True) as (full, partial):
             with full:
                 builder.store(value.ref, address, align=1)
-            with partial:
-                if not uniform and host.masks_memory(value.dtype.itemsize):
-                    self.intrinsic("store", void, 2, value.ref, address, mask)
-                elif not uniform:
-                    self._call("store", void, value.ref, address, mask)
+            with partial, builder.if_then(some):
+                builder.store(value.ref, buffer := self._buffer(value.ref.type), align=1)
+                copy_bytes(builder, address, buffer, size, value.width * itemsize)
 
-    def stream(self, address: ir.Value, mask: ir.Value, value: Value) -> None:
+    def stream(
+        self, address: ir.Value, mask: ir.Value, value: Value, otherwise: Callable[[], None]
+    ) -> None:
         """A store that does not first read what it replaces, if it is whole and aligned."""
         builder, size = self.builder, min(value.width * value.dtype.itemsize, CACHE_LINE)
         excess = builder.and_(builder.ptrtoint(address, I64), I64(size - 1))
@@ -71,23 +87,14 @@ class MaskedMemory:
                 store = builder.store(value.ref, address, align=size)
                 store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
             with partial:
-                self.store(address, mask, value)
+                otherwise()
 
     def _full(self, mask: ir.Value) -> ir.Value:
         if not isinstance(mask.type, ir.VectorType):
             return mask
         return self.instructions.intrinsic("vector.reduce.and", mask.type.element, mask)
 
-    def _call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
-        module = self.builder.module
-        signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        label = f"masked {name} {signature}"
-        if label not in module.globals:
-            function = ir.Function(module, signature, label)
-            function.linkage = "private"
-            function.attributes.add("noinline")
-            builder = ir.IRBuilder(function.append_basic_block())
-            body = MaskedMemory(Instructions(builder, self.instructions.host))
-            loaded = body.intrinsic(name, result, 1 if name == "load" else 2, *function.args)
-            builder.ret(loaded) if name == "load" else builder.ret_void()
-        return self.builder.call(module.globals[label], arguments)
+    def _buffer(self, kind: ir.Type) -> ir.Value:
+        if str(kind) not in self._buffers:
+            self._buffers[str(kind)] = self._allocate(kind)
+        return self._buffers[str(kind)]

@@ -13,7 +13,7 @@ from math import prod
 from flashpool.cpu.machine import LlvmMachine
 from flashpool.kernels.access import Access, widened
 from flashpool.kernels.gradients import Runs
-from flashpool.kernels.jobs import Job, JobKernel, View
+from flashpool.kernels.jobs import Job, JobKernel
 from flashpool.kernels.reductions import Indexed
 from flashpool.layout import dense_strides
 from flashpool.trace import Machine, Number, Pointer, Value, ceil_div, minimum
@@ -32,6 +32,7 @@ class Transposed(JobKernel):
     inner: JobKernel  # for `planes_last` of the job
     lanes: int
     square: int  # the side of the blocks that are transposed in registers
+    whole: tuple[bool, ...]  # whether a plane of the source, and of the target, fills a block
 
     def extents(self) -> list[Number]:
         return [ceil_div(self.job.windows[0].count, self.lanes)]
@@ -48,7 +49,7 @@ class Transposed(JobKernel):
         room = SCRATCH_BYTES // job.dtype.itemsize + self.square * self.lanes
         scratch = {name: machine.scratch(widened(t), room) for name, t in (read | written).items()}
         for name, dtype in read.items():
-            for rows, columns in self._blocks(machine, job.source, first, scratch[name]):
+            for rows, columns in self._blocks(machine, 0, first, scratch[name]):
                 values = _transpose([row.load(name, dtype) for row in rows])
                 for column, value in zip(columns, values, strict=True):
                     column.store(value)
@@ -57,20 +58,22 @@ class Transposed(JobKernel):
             for part in machine.loops(self.inner.extents()):
                 self.inner.work(machine, part)
         for name, dtype in written.items():
-            for rows, columns in self._blocks(machine, job.target, first, scratch[name]):
+            for rows, columns in self._blocks(machine, 1, first, scratch[name]):
                 values = _transpose([column.load(self.square) for column in columns])
                 for row, value in zip(rows, values, strict=True):
                     row.store(name, dtype, value)
 
     def _blocks(
-        self, machine: LlvmMachine, view: View, first: Number, scratch: Pointer
+        self, machine: LlvmMachine, which: int, first: Number, scratch: Pointer
     ) -> Iterator[tuple[list[Access], list[Pointer]]]:
         """A loop over squares: their rows in a tensor, and their columns in the scratch."""
+        view = (self.job.source, self.job.target)[which]
         side, (_, *plane), stride = self.square, view.extents, view.strides[0]
         positions, ahead = prod(plane), self.lanes * stride
         for group, block in machine.loops([self.lanes // side, ceil_div(positions, side)]):
             lane, at = group * side, block * side
-            inside = machine.inside(at, side, positions)
+            at = minimum(at, positions - side) if self.whole[which] else at
+            inside = self.whole[which] or machine.inside(at, side, positions)
             corner = (first + lane) * stride + at
             yield (
                 [Access(machine, [corner, i * stride], side, inside, ahead) for i in range(side)],

@@ -40,7 +40,7 @@ class Access:
             self.machine.prefetch(pointer + self.ahead, self.width)
         return pointer
 
-    def load(self, operand: str, dtype: torch.dtype, fill: float = 0) -> Value:
+    def load(self, operand: str, dtype: torch.dtype, fill: float | None = 0) -> Value:
         value = self.pointer(operand, dtype).load(self.width, self.mask, fill).to(widened(dtype))
         return self.mend(value, start_of(self.machine, operand, dtype)) if self.mend else value
 

@@ -112,7 +112,7 @@ class Route(Job):
 
     def load(self, access: Access) -> State:
         assert self.saved is not None
-        winner = access.load("saved", self.saved)
+        winner = access.load("saved", self.saved, None)  # where it is not there, nor is a gradient
         dtype = torch.promote_types(self.saved, torch.int32)
         return access.load("source", self.reads), winner.to(dtype)
 
@@ -121,9 +121,9 @@ class Route(Job):
         return (where(winner.equals(label), gradient, 0),)
 
     def credit(self, total: State, fields: State, label: Number, held: Number = True) -> State:
-        """`enter` and `combine` at once, which is one predicated addition."""
+        """`enter` and `combine` at once."""
         gradient, winner = fields
-        return (where(every(winner.equals(label), held), total[0] + gradient, total[0]),)
+        return (winner.machine.added(total[0], gradient, every(winner.equals(label), held)),)
 
     def store(self, access: Access, fields: State) -> None:
         (total,) = fields

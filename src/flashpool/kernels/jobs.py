@@ -25,6 +25,7 @@ from flashpool.trace import (
     State,
     Value,
     dot,
+    minimum,
 )
 from flashpool.windows import Window
 
@@ -145,6 +146,8 @@ class JobKernel(Kernel):
     preloads: bool = field(default=False, kw_only=True)
     ahead: tuple[int, int] = field(default=(0, 0), kw_only=True)  # for source and target `Access`
     streams: bool = field(default=False, kw_only=True)  # whether the target bypasses the caches
+    # Whether a row's last vector overlaps the one before, so that none needs a mask.
+    steps_back: bool = field(default=False, kw_only=True)
 
     @property
     def name(self) -> str:
@@ -153,6 +156,14 @@ class JobKernel(Kernel):
     def cost(self) -> int:
         windows = self.job.windows
         return prod(max(w.length, w.count * min(w.size, 4)) for w in windows)
+
+    def first_lane(self, number: Number, lanes: int) -> Number:
+        """Where a vector starts in a row of the target."""
+        first, length = number * lanes, self.job.target.extents[-1]
+        return minimum(first, length - lanes) if self.steps_back else first
+
+    def in_row(self, machine: Machine, first: Number, lanes: int) -> Number:
+        return self.steps_back or machine.inside(first, lanes, self.job.target.extents[-1])
 
     def begin(self, machine: Machine) -> None:
         job = self.job

@@ -81,14 +81,21 @@ class Patch:
 
     def _runs(self, columns: list[int]) -> dict[int, tuple[int, int]]:
         """For each column, the first column and the length of the run that holds it."""
-        anchor = columns[0] if self.lanes > 1 else 0
-        runs = {}
+        anchor, runs = columns[0] if self.lanes > 1 else 0, {}
+        if (
+            anchor % self.run
+            and (columns[-1] - anchor) // self.run
+            > columns[-1] // self.run - anchor // self.run - 1
+        ):
+            anchor = 0  # no more loads, and those from 0 on seldom need a mask
         for number, members in groupby(columns, lambda column: (column - anchor) // self.run):
             wanted = list(members)
             first, run = anchor + number * self.run, self.run
             if self.lanes == 1:  # a halo needs only the aligned part that holds its columns
                 run = min(run, 1 << ((wanted[0] - first) ^ (wanted[-1] - first)).bit_length())
                 first = wanted[0] - (wanted[0] - first) % run
+            elif first > 0:  # not to reach beyond the row for lanes that nothing reads
+                first = max(wanted[-1] + 1 - run, 0)
             runs.update(dict.fromkeys(wanted, (first, run)))
         return runs
 

@@ -40,14 +40,14 @@ class ByWindow(JobKernel):
     def work(self, machine: Machine, item: list[Number]) -> None:
         job, along_taps = self.job, self.job.windows[-1].pooled
         lanes = 1 if along_taps else self.width
-        item[-1] = item[-1] * lanes
+        item[-1] = self.first_lane(item[-1], lanes)
         state = self.fold(machine, item)
         if along_taps:
             state = job.relabel(state, machine.ramp(0, self.width))
         if state[0].width > lanes or self.threads.group > 1:
             state = job.merge_all(state, partial(self._across, machine))
         first = within(machine.member, 1)
-        mask = every(first, along_taps or machine.inside(item[-1], lanes, job.target.extents[-1]))
+        mask = every(first, along_taps or self.in_row(machine, item[-1], lanes))
         access = Access(machine, [dot(item, job.target.strides)], lanes, mask)
         job.store(access, job.leave(state, [*item[:-1], machine.ramp(item[-1], lanes)], 0))
 

@@ -44,12 +44,12 @@ class Spread(JobKernel):
 
     def work(self, machine: Machine, item: list[Number]) -> None:
         job, width, (extents, strides) = self.job, self.width, self.job.target
-        item[-1] = item[-1] * width
+        item[-1] = self.first_lane(item[-1], width)
         if self.planes > 1:
             item[0] = minimum(item[0] * self.planes, extents[0] - self.planes)
         totals = [Variable(job.nothing(machine, width)) for _ in range(self.planes)]
         if self.slab == 0:
-            first, inside = dot(item, strides), machine.inside(item[-1], width, extents[-1])
+            first, inside = dot(item, strides), self.in_row(machine, item[-1], width)
             self.collect(machine, item, totals, True)
         else:
             here, below = (unravel(item[1] + lane, extents) for lane in (0, width - 1))
@@ -72,9 +72,7 @@ class Spread(JobKernel):
             axis = len(outputs)
             if axis == len(at):
                 lanes = 1 if job.windows[-1].pooled else width  # one output, or one for each
-                mask = every(
-                    wanted, lanes == 1 or machine.inside(at[-1], lanes, job.windows[-1].length)
-                )
+                mask = every(wanted, lanes == 1 or self.in_row(machine, at[-1], lanes))
                 for plane, total in enumerate(totals):
                     steps = [dot(outputs, job.strides), dot([plane], job.strides[:1])]
                     fields = job.load(Access(machine, steps, lanes, mask))
@@ -110,7 +108,7 @@ class Spread(JobKernel):
         job = self.job
         if isinstance(job, Route):
             return job.credit(total, fields, dot(taps, job.place_values), held)
-        return (where(held, total[0] + job.enter(fields, outputs, 0)[0], total[0]),)
+        return (total[0].machine.added(total[0], job.enter(fields, outputs, 0)[0], held),)
 
 
 @dataclass(frozen=True)

@@ -120,6 +120,9 @@ def edges(job: Job, periods: Sequence[int], lanes: int, lanes_step_back: bool) -
             next(n for n in (safe, safe - window.stride + 1, 0) if n <= max(left, 0))
             for safe, left in zip(usual, room, strict=True)
         )
+        if last and lanes_step_back and 0 < size * source_step - source_safe < window.stride:
+            whole = size * source_step  # which spares the main load of each row its mask
+            source_safe = whole if whole <= room[0] else source_safe
         found.append(Edge(back, source_safe, target_safe))
     return tuple(found)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from flashpool.trace.values import Formula, Number, Pointer, Value
+from flashpool.trace.values import Formula, Number, Pointer, Value, where
 
 
 class Machine(ABC):
@@ -105,6 +105,14 @@ class Machine(ABC):
     def halves(self, value: Value) -> tuple[Value, Value]:
         """The elements in two sets of equal size, whichever is cheapest."""
         return value.phase(0, 2), value.phase(1, 2)
+
+    def added(self, total: Value, term: Number, condition: Number) -> Value:
+        """The total, plus the term where the condition holds: one predicated addition."""
+        return where(condition, total + term, total)
+
+    def peek(self, address: Value, mask: Number, other: Value) -> Value:
+        """A load that may leave anything in the lanes outside the mask."""
+        return self.load(address, mask, other)
 
     def touch(self, base: Pointer, count: Number) -> None:
         """A hint that all of these elements will be needed, a few at a time."""

@@ -182,10 +182,12 @@ class Pointer:
         offset = machine.lift(offset, machine.index)
         return Pointer(machine.node("offset", self.address.dtype, 1, self.address, offset))
 
-    def load(self, width: int, mask: Number = True, fill: float = 0) -> Value:
+    def load(self, width: int, mask: Number = True, fill: float | None = 0) -> Value:
+        """`fill` is for the lanes outside the mask; None if any value will do."""
         machine, dtype = self.address.machine, self.address.dtype
-        other = machine.constant(fill, dtype).broadcast(width)
-        return other if mask is False else machine.load(self.address, mask, other)
+        other = machine.constant(fill or 0, dtype).broadcast(width)
+        load = machine.peek if fill is None else machine.load
+        return other if mask is False else load(self.address, mask, other)
 
     def store(self, value: Value, mask: Number = True) -> None:
         """A mask of more than one element must select a prefix."""
