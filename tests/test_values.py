@@ -28,7 +28,6 @@ import flashpool
 from flashpool import stages
 from flashpool.cpu import caches
 from flashpool.cpu.backend import CpuBackend
-from flashpool.cpu.host import Host
 from flashpool.decompose import decomposed
 from flashpool.entry import PARSERS
 from flashpool.passes import ALGORITHMS
@@ -108,7 +107,6 @@ def test_narrow_rows_match_the_reference(any_target):
 @pytest.mark.parametrize("skipped", [0, 8])  # elements in front of the buffer, off a cache line
 def test_stores_that_bypass_the_caches(cpu, monkeypatch, dtype, layout, skipped):
     monkeypatch.setattr(caches, "_STREAMED_BYTES", range(1 << 30))
-    monkeypatch.setattr(Host, "vector_bytes", 64)  # only such hosts stream
     call = Call("max_pool2d", (1, 96, 5, 192), {"kernel_size": 3, "stride": 2, "padding": 1})
     call = replace(call, dtype=dtype, layout=layout)
     check(call, cpu)

@@ -38,6 +38,7 @@ class Backend(ABC):
     needs_dense_rows: bool  # whether a source's fastest axis must have stride 1
     scratch_bytes: int | None = None  # if set, passes work through a large batch in slabs
     ahead_bytes = 0  # how far ahead kernels prefetch, if they do
+    stream_bytes = ALIGNMENT  # the access with which a plain copy is fastest
     tile_taps: int  # the most that a tile's window may have
     route_taps: int  # up to which a max's backward asks each window, and does not follow runs
 

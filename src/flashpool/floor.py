@@ -77,7 +77,7 @@ def floor_calls(
     Several pairs stand for a forward and a backward, whose fresh targets are alive together.
     """
     backend = backend_for(device)
-    width = backend.row_width(1 << 10, _WORD)
+    width = backend.stream_bytes // _WORD.itemsize
     vectors = [[max(n // (width * _WORD.itemsize), 1) for n in moved] for moved in moves]
     copies = [
         [

@@ -12,6 +12,7 @@ from flashpool.backend import Backend, Launch, Request
 from flashpool.cpu import launch
 from flashpool.cpu.caches import (
     AHEAD_BYTES,
+    along_window,
     elements_ahead,
     next_band,
     next_strip,
@@ -19,6 +20,7 @@ from flashpool.cpu.caches import (
     swept,
 )
 from flashpool.cpu.host import Host
+from flashpool.cpu.masked import CACHE_LINE
 from flashpool.cpu.packed import Packed
 from flashpool.cpu.patches import shape_of
 from flashpool.cpu.slide import Slide
@@ -43,6 +45,7 @@ class CpuBackend(Backend):
     tile_taps = 49
     route_taps = 25
     ahead_bytes = AHEAD_BYTES
+    stream_bytes = CACHE_LINE
     scratch_bytes = 4 << 20
     allocate = staticmethod(launch.allocate)
 
@@ -120,7 +123,7 @@ class CpuBackend(Backend):
             vectors = last.size // self.row_width(1 << 10, job.dtype)
             registers = 1 if vectors < 8 else 2 if vectors < 24 else self._side_by_side(job)
             width = self.row_width(last.size, job.dtype, registers) if last.dilation == 1 else 1
-            ahead = elements_ahead(job.reads)
+            ahead = along_window(job)
         else:
             width = self.row_width(last.length, job.dtype, 4 if job.saved else 8)
             ahead = next_strip(job, width)
@@ -130,7 +133,7 @@ class CpuBackend(Backend):
             Runtime(isqrt(n) * step) if n > 256 else 0 for n, step in zip(loads, steps, strict=True)
         )
         back = not last.pooled and last.length >= width
-        free, prefetch = with_free_windows(job), (Runtime(ahead), 0)
+        free, prefetch = with_free_windows(job), (ahead and Runtime(ahead), 0)
         return Walk(free, width, blocks, ahead=prefetch, steps_back=back)
 
     def spread(self, job: Job, alignment: int) -> Kernel:

@@ -86,17 +86,31 @@ def swept(kernel: Kernel, job: Job) -> Kernel:
 
 def streaming(kernel: Kernel, host: Host) -> Kernel:
     """The kernel with stores that bypass the caches, if it fills a large target line by line."""
-    if type(kernel) not in (Tile, Spread) or host.vector_bytes < CACHE_LINE:
+    if type(kernel) is Tile:
+        width = kernel.lanes * kernel.store_run
+        dense = any(w.stride == 1 < w.size for w in kernel.job.windows)
+        if dense and host.vector_bytes < CACHE_LINE:  # on Zen 3 that can take four times as long
+            return kernel
+    elif type(kernel) is Spread:
+        width = kernel.width
+    else:
         return kernel
-    assert isinstance(kernel, JobKernel)
     extents, itemsize = kernel.job.target.extents, kernel.job.writes.itemsize
-    if prod(extents) * itemsize not in _STREAMED_BYTES or extents[-1] * itemsize % CACHE_LINE:
+    whole_lines = width * itemsize >= CACHE_LINE and extents[-1] * itemsize % CACHE_LINE == 0
+    # An input that is read beside the target needs the target's prefetch.
+    if prod(extents) * itemsize not in _STREAMED_BYTES or not whole_lines or kernel.job.reads_input:
         return kernel
     return replace(kernel, streams=True, ahead=(kernel.ahead[0], 0))
 
 
 def elements_ahead(dtype: torch.dtype) -> int:
     return AHEAD_BYTES // dtype.itemsize
+
+
+def along_window(job: Job) -> int:
+    """For a thread that reads a window's rows. The hardware follows a long one better alone."""
+    long = job.windows[-1].size * job.reads.itemsize >= _LONG_ROW_BYTES
+    return 0 if long else elements_ahead(job.reads)
 
 
 def next_strip(job: Job, width: int) -> int:

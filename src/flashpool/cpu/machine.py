@@ -161,7 +161,7 @@ class LlvmMachine(Machine):
 
     def load(self, address: Value, mask: Number, other: Value, fills: bool = True) -> Value:
         if mask is not True and (pieces := self._pieces(address, mask, other)):
-            loaded = [self.load(*piece, fills) for piece in pieces]
+            loaded = [self.load(at, wanted, part, fills) for at, wanted, part in pieces]
             return self.node("shuffle", other.dtype, other.width, *loaded, range(other.width))
         at, kind, width = address.ref, other.ref.type, other.width
         gate, lanes = self._factors(mask, width)
