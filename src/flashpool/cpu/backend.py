@@ -20,6 +20,7 @@ from flashpool.cpu.caches import (
     swept,
 )
 from flashpool.cpu.host import Host
+from flashpool.cpu.interior import InteriorTile
 from flashpool.cpu.masked import CACHE_LINE
 from flashpool.cpu.packed import Packed
 from flashpool.cpu.patches import shape_of
@@ -28,6 +29,7 @@ from flashpool.cpu.transposed import Transposed, most_planes, planes_in_scratch,
 from flashpool.cpu.unpool import unpooler
 from flashpool.cpu.walk import Walk
 from flashpool.kernels.base import Kernel, Runtime
+from flashpool.kernels.gradients import Replicated
 from flashpool.kernels.jobs import Job, JobKernel
 from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Spread
@@ -78,7 +80,8 @@ class CpuBackend(Backend):
 
     def _side_by_side(self, job: Job) -> int:
         """The most registers for a value that a loop carries; a label takes as many again."""
-        return 2 if job.saved and self.host.registers < 32 else 4
+        paired = job.saved or isinstance(job, Replicated)
+        return 2 if paired and self.host.registers < 32 else 4
 
     def takes_rows_apart(self, windows: Sequence[Window]) -> bool:
         """Short windows are transposed, which a row allows where a plane is too large."""
@@ -109,7 +112,16 @@ class CpuBackend(Backend):
         periods, registers = shape_of(job, self.host, across <= self.row_width(across, job.dtype))
         lanes = self.row_width(across, job.dtype, registers)
         patch = periods, lanes, *steps(job, last), edges(job, periods, lanes, True)
-        return Tile(with_fixed_windows(job), *patch, ahead=next_band(job, periods))
+        kind = InteriorTile if self._has_interior(job, lanes) else Tile
+        return kind(with_fixed_windows(job), *patch, ahead=next_band(job, periods))
+
+    def _has_interior(self, job: Job, lanes: int) -> bool:
+        """Whether most patches of a row could do without masks, and those are slow."""
+        last = job.windows[-1]
+        halo = last.pooled and (last.reach > last.stride or last.before > 0) and last.period == 1
+        return (
+            halo and last.count >= 4 * lanes + 4 * last.reach and not self.host.has_mask_registers
+        )
 
     def packed(self, job: Job, lanes: int) -> Kernel:
         fixed = with_fixed_windows(job)

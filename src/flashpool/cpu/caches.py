@@ -86,7 +86,7 @@ def swept(kernel: Kernel, job: Job) -> Kernel:
 
 def streaming(kernel: Kernel, host: Host) -> Kernel:
     """The kernel with stores that bypass the caches, if it fills a large target line by line."""
-    if type(kernel) is Tile:
+    if isinstance(kernel, Tile):
         width = kernel.lanes * kernel.store_run
         dense = any(w.stride == 1 < w.size for w in kernel.job.windows)
         if dense and host.vector_bytes < CACHE_LINE:  # on Zen 3 that can take four times as long

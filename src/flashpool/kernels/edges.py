@@ -45,9 +45,12 @@ def _by_lane(
         value = where(positions < 0, copy(0), value) if leading else value
         return where(positions > last, copy(last), value) if trailing else value
     if window.before + window.after > FEW_PADS:
-        outside = ~within(positions, window.length)
-        copies = row.gather(window.source(positions), every(real, outside))
-        return where(outside, copies.to(value.dtype), value)
+        for axis_of_reflection, outside in ((0, positions < 0), (last, positions > last)):
+            start = 2 * axis_of_reflection - first - (value.width - 1)
+            wanted = every(real, value.machine.inside(start, value.width, window.length))
+            copies = (row + start).load(value.width, wanted).to(value.dtype)
+            value = where(outside, copies.reversed(), value)
+        return value
     depths = range(1, window.before * leading + 1), range(1, window.after * trailing + 1)
     for pad in [-depth for depth in depths[0]] + [last + depth for depth in depths[1]]:
         value = where(positions.equals(pad), copy(pad), value)

@@ -41,6 +41,7 @@ class Patch:
     run: int
     padded: bool = False  # whether the windows' padding lies around it
     safe: Sequence[int] | None = None  # along each axis, coordinates in [0, safe) need no mask
+    lead: int = 0  # nor do this many in front of the origin along the last axis
     ahead: Number = 0  # see `Access`
     fresh: Sequence[range] | None = None  # the coordinates that the patches before did not touch
 
@@ -81,13 +82,10 @@ class Patch:
 
     def _runs(self, columns: list[int]) -> dict[int, tuple[int, int]]:
         """For each column, the first column and the length of the run that holds it."""
-        anchor, runs = columns[0] if self.lanes > 1 else 0, {}
-        if (
-            anchor % self.run
-            and (columns[-1] - anchor) // self.run
-            > columns[-1] // self.run - anchor // self.run - 1
-        ):
-            anchor = 0  # no more loads, and those from 0 on seldom need a mask
+        low, high, runs = columns[0], columns[-1], {}
+        # Runs that start at 0 seldom need a mask, so they are taken unless they are more.
+        more = high // self.run - low // self.run > (high - low) // self.run
+        anchor = low if more and self.lanes > 1 else 0
         for number, members in groupby(columns, lambda column: (column - anchor) // self.run):
             wanted = list(members)
             first, run = anchor + number * self.run, self.run
@@ -100,7 +98,8 @@ class Patch:
         return runs
 
     def _is_safe(self, axis: int, step: int, count: int) -> bool:
-        return self.safe is not None and 0 <= step <= self.safe[axis] - count
+        low = -self.lead if axis == len(self.origin) - 1 else 0
+        return self.safe is not None and low <= step <= self.safe[axis] - count
 
     def _access(self, row: Coordinates, first: int, run: int, wanted: Number = True) -> Access:
         machine, view, at, width = self.machine, self.view, (*row, first), self.lanes * run

@@ -22,6 +22,7 @@ class Edge(NamedTuple):
     steps_back: bool  # whether the last one overlaps its neighbour, so as to end with the axis
     source_safe: int  # see `Patch`
     target_safe: int
+    source_lead: int = 0
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Tile(JobKernel):
     ) -> tuple[Patch, dict[Coordinates, list[State]]]:
         """The patch's place in the target, and the fields for each of its rows."""
         job, lanes = self.job, self.lanes
-        _, source_safe, target_safe = zip(*self.edges, strict=True)
+        _, source_safe, target_safe, leads = zip(*self.edges, strict=True)
         source_steps, target_steps = zip(*(steps(job, w) for w in job.windows), strict=True)
         first = [self.first_period(axis, number) for axis, number in enumerate(item)]
         source_at, target_at = _times(first, source_steps), _times(first, target_steps)
@@ -60,7 +61,7 @@ class Tile(JobKernel):
         fresh = self._fresh(stencil.tables, _times(self.periods, source_steps))
         source = Patch(machine, job, job.source, source_at, lanes, self.load_run, job.reads_padding)
         result = stencil.results(
-            replace(source, safe=source_safe, ahead=self.ahead[0], fresh=fresh)
+            replace(source, safe=source_safe, lead=leads[-1], ahead=self.ahead[0], fresh=fresh)
         )
         *rows, columns = map(range, self.patch)
         return target, {row: [result((*row, x)) for x in columns] for row in product(*rows)}

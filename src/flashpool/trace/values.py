@@ -84,6 +84,10 @@ class Value:
     def isnan(self) -> Value:
         return self.differs(self)
 
+    def reversed(self) -> Value:
+        picks = range(self.width)[::-1]
+        return self.machine.node("shuffle", self.dtype, self.width, self, self, picks)
+
     def phase(self, index: int, period: int) -> Value:
         """Elements `index`, `index + period`, and so on."""
         if period == 1:
