@@ -25,7 +25,13 @@ from flashpool.cpu.masked import CACHE_LINE
 from flashpool.cpu.packed import Packed
 from flashpool.cpu.patches import shape_of
 from flashpool.cpu.slide import Slide
-from flashpool.cpu.transposed import Transposed, most_planes, planes_in_scratch, planes_last
+from flashpool.cpu.transposed import (
+    Transposed,
+    by_plane,
+    most_planes,
+    planes_in_scratch,
+    planes_last,
+)
 from flashpool.cpu.unpool import unpooler
 from flashpool.cpu.walk import Walk
 from flashpool.kernels.base import Kernel, Runtime
@@ -96,10 +102,11 @@ class CpuBackend(Backend):
         job, square = request.job, self.row_width(1 << 10, request.job.dtype)
         if request.algorithm == "tile" and _packs(job, square, self.host):
             return self.packed(job, square)
-        registers = min(_across_planes(request, square, self.host), most_planes(job) // square)
-        if not registers:
+        planar = job if request.algorithm == "tile" else by_plane(job)
+        wanted = _across_planes(request.algorithm, planar, square, self.host)
+        if not (registers := min(wanted, most_planes(planar) // square)):
             return swept(streaming(super().choose(request), self.host), job)
-        lanes = square * floor_power(registers)
+        job, lanes = planar, square * floor_power(registers)
         inner = super().choose(request._replace(job=planes_last(job, lanes)))
         assert isinstance(inner, JobKernel)
         inner = replace(inner, ahead=(0, 0))
@@ -113,7 +120,7 @@ class CpuBackend(Backend):
         lanes = self.row_width(across, job.dtype, registers)
         patch = periods, lanes, *steps(job, last), edges(job, periods, lanes, True)
         kind = InteriorTile if self._has_interior(job, lanes) else Tile
-        return kind(with_fixed_windows(job), *patch, ahead=next_band(job, periods))
+        return kind(with_fixed_windows(job), *patch, ahead=next_band(job, periods, self.host))
 
     def _has_interior(self, job: Job, lanes: int) -> bool:
         """Whether most patches of a row could do without masks, and those are slow."""
@@ -149,18 +156,15 @@ class CpuBackend(Backend):
         return Walk(free, width, blocks, ahead=prefetch, steps_back=back)
 
     def spread(self, job: Job, alignment: int) -> Kernel:
-        last = job.windows[-1]
+        job = by_plane(job)
+        first, last, planes = job.windows[0], job.windows[-1], 1
         registers = 4 if not last.pooled or last.size >= 32 else 2
         width, covers = self.row_width(last.length, job.dtype, registers), (0,) * len(job.windows)
-        planes, first = 1, job.windows[0]
         if len(job.windows) > 1 and not first.pooled:
             most = min((16 if last.pooled else 8) * self.row_width(1 << 10, job.dtype) // width, 8)
-            fitting = (
-                n
-                for n in (most, 4, 3, 2)
-                if n <= min(most, first.count) and -first.count % n * 4 < first.count
-            )
-            planes = next(fitting, 1)
+            # Planes that two threads both write cost far more than their share.
+            fitting = (n for n in (most, 4, 3, 2) if -first.count % n * 16 < first.count)
+            planes = next((n for n in fitting if n <= min(most, first.count)), 1)
         ahead = 0, elements_ahead(job.writes)
         return Spread(
             with_free_windows(job),
@@ -200,11 +204,13 @@ def _packs(job: Job, lanes: int, host: Host) -> bool:
     return few and small and dense and rows.stride > 1 and rows.count >= lanes
 
 
-def _across_planes(request: Request, lanes: int, host: Host) -> int:
+def _across_planes(algorithm: str, job: Job, lanes: int, host: Host) -> int:
     """The registers to fill with planes, or 0 where lanes along a row do better."""
-    algorithm, job, last = request.algorithm, request.job, request.job.windows[-1]
-    if not last.pooled or prod(max(w.length, w.count) for w in job.windows[1:]) < lanes:
+    last = job.windows[-1]
+    if prod(max(w.length, w.count) for w in job.windows[1:]) < lanes:
         return 0
+    if not last.pooled:  # a few channels, which the planes then multiply
+        return 2 * last.length <= lanes and any(window.pooled for window in job.windows)
     if algorithm == "tile":
         across = ceil_div(last.count, last.period)
         filled = across / (ceil_div(across, lanes) * lanes)

@@ -28,6 +28,8 @@ _STREAMED_BYTES = range(20 << 20, 32 << 20)
 _SWEPT_BYTES = 32 << 20  # a larger source comes from memory, which is fastest read in order
 _SWEPT_LEAD = 320 << 10  # bytes; what is fetched must stay in L2 until its turn
 _LONG_ROW_BYTES = 32 << 10
+_BAND_VECTORS = 4096  # a larger band would leave L2 before its turn; L2 grows with the registers
+_NEAR_BYTES = 512  # enough within the long rows of such a band
 _FRACTION = 16  # bits
 
 
@@ -129,15 +131,14 @@ def next_strip(job: Job, width: int) -> int:
     )
 
 
-def next_band(job: Job, periods: Sequence[int]) -> tuple[int, int]:
+def next_band(job: Job, periods: Sequence[int], host: Host) -> tuple[int, int]:
     """In the source and the target: a whole number of bands of patches ahead, and far enough."""
     rows = [axis for axis, window in enumerate(job.windows[:-1]) if window.pooled][-1:]
-    last = job.windows[-1]
-    if not last.pooled and last.length * job.reads.itemsize >= _LONG_ROW_BYTES:
-        rows = []  # a band would not stay in L2 until its turn
 
     def distance(side: int, strides: Sequence[int], dtype: torch.dtype) -> int:
         band = prod(periods[i] * steps(job, job.windows[i])[side] * strides[i] for i in rows) or 1
+        if band * dtype.itemsize > _BAND_VECTORS * host.vector_bytes:
+            return Runtime(_NEAR_BYTES // dtype.itemsize)
         return Runtime(band * ceil_div(elements_ahead(dtype), band))
 
     return distance(0, job.strides, job.reads), distance(1, job.target.strides, job.writes)

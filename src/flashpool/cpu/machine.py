@@ -20,6 +20,7 @@ from flashpool.trace import (
     Pointer,
     Value,
     Variable,
+    every,
     is_one,
     maximum,
     minimum,
@@ -253,8 +254,16 @@ class LlvmMachine(Machine):
         """An access in powers of two, if it is not one: LLVM would pad its mask bit by bit."""
         if (width := value.width & -value.width) == value.width:
             return []
-        addresses = [(Pointer(address) + first).address for first in range(0, value.width, width)]
-        masks = self._slices(mask, width) if mask.width > 1 else [mask] * len(addresses)
+        firsts = range(0, value.width, width)
+        addresses = [(Pointer(address) + at).address for at in firsts]
+        gate, lanes = self._factors(mask, value.width)
+        if mask.width == 1:
+            masks = [mask] * len(addresses)
+        elif self._host.has_mask_registers or lanes not in self._ends:
+            masks = self._slices(mask, width)
+        else:
+            first, extent = self._ends[lanes]
+            masks = [every(gate, self.inside(first + at, width, extent)) for at in firsts]
         return [*zip(addresses, masks, self._slices(value, width), strict=True)]
 
     def _factors(self, mask: Number, width: int) -> tuple[Number, Number]:

@@ -61,9 +61,9 @@ def _in_few_registers(job: Job, axes: list[int]) -> tuple[list[int], int]:
     dense = bool(axes) and job.windows[axes[0]].stride == 1
     if len(axes) < 2:
         return ([4], 2) if dense and taps > 3 else ([], 4)
-    if dense and isinstance(job, Extreme):
-        return [2, 4 if taps > 9 else 2], 2
+    if dense and (isinstance(job, Extreme) or (taps > 9 and not isinstance(job, Route))):
+        return [4 if taps > 25 else 2, 4 if taps > 9 else 2], 2
     crowded = job.strides[-2] * job.reads.itemsize >= _CROWDING_BYTES
     if crowded or isinstance(job, Route) or (taps > 9 and not dense):
         return [], 4
-    return [1, 4 if taps > 9 else 2], 2
+    return [1, 2], 2

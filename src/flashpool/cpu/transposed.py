@@ -81,6 +81,17 @@ class Transposed(JobKernel):
             )
 
 
+def by_plane(job: Job) -> Job:
+    """The same job with an axis of planes, if the first axis' windows each cover such a plane."""
+    (first, *rest), (step, *strides) = job.windows, job.strides
+    if not (first.pooled and first.is_partition() and rest) or first.counted or first.mode:
+        return job
+    whole = Window.sliding(first.size, 1, first.size, first.size)
+    outermost = step if job.backward else step * first.size
+    windows = Window.identity(first.count), whole, *rest
+    return replace(job, windows=windows, strides=(outermost, step, *strides))
+
+
 def most_planes(job: Job) -> int:
     """How many the job has and the scratch holds; 0 if it cannot be transposed."""
     planes, *plane = job.windows
@@ -100,8 +111,10 @@ def planes_in_scratch(plane: Sequence[Window], itemsize: int) -> int:
 
 def planes_last(job: Job, lanes: int) -> Job:
     """The job on the scratch."""
-    windows = (*job.windows[1:], Window.identity(lanes))
-    strides = dense_strides([*job.source.extents[1:], lanes])
+    *plane, last = job.windows[1:]
+    channels = Window.identity(lanes * (1 if last.pooled else last.length))
+    windows = (*plane, *[last] * last.pooled, channels)
+    strides = dense_strides([w.count if job.backward else w.length for w in windows])
     reads, writes = widened(job.reads), widened(job.writes)
     if isinstance(job, Indexed):
         job = replace(job, inner=lanes)
