@@ -23,18 +23,28 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 HOST = Host.detect()
+
+
+class WithMasks(Host):
+    """The rules and the IR for AVX-512, which LLVM then lowers to what this processor has."""
+
+    has_mask_registers = True
+
+
 OLDER_X86 = {
     "avx2": Host(HOST.triple, "haswell", frozenset({"avx", "avx2", "f16c", "fma"})),
     "sse2": Host(HOST.triple, "x86-64", frozenset({"sse2"})),
 }
+OTHER_HOSTS = {name: host for name, host in OLDER_X86.items() if host.features < HOST.features}
+if not HOST.has_mask_registers:
+    OTHER_HOSTS.pop("avx2", None)
+    OTHER_HOSTS["masks"] = WithMasks(HOST.triple, HOST.name, HOST.features)
 BACKENDS = ["cpu"]
 if importlib.util.find_spec("triton"):
     BACKENDS.append("interpreter")
 if torch.cuda.is_available():
     BACKENDS.append("cuda")
-EVERY_BACKEND = BACKENDS + [
-    name for name, host in OLDER_X86.items() if host.features < HOST.features
-]
+EVERY_BACKEND = BACKENDS + list(OTHER_HOSTS)
 
 
 @dataclass
@@ -55,7 +65,7 @@ def build(name):
         from flashpool.gpu.backend import GpuBackend
 
         return GpuBackend(torch.device("cuda", 0))
-    return CpuBackend(OLDER_X86.get(name))
+    return CpuBackend(OTHER_HOSTS.get(name))
 
 
 def watch(backend, target):
@@ -92,7 +102,7 @@ def target(request, monkeypatch):
 
 @pytest.fixture(params=EVERY_BACKEND)
 def any_target(request, monkeypatch):
-    """Also this processor with the instructions of older ones."""
+    """Also this processor with the instructions of older ones, and the rules of newer ones."""
     yield from install(request.param, monkeypatch)
 
 

@@ -28,6 +28,7 @@ import flashpool
 from flashpool import stages
 from flashpool.cpu import caches
 from flashpool.cpu.backend import CpuBackend
+from flashpool.cpu.host import Host
 from flashpool.decompose import decomposed
 from flashpool.entry import PARSERS
 from flashpool.passes import ALGORITHMS
@@ -107,6 +108,7 @@ def test_narrow_rows_match_the_reference(any_target):
 @pytest.mark.parametrize("skipped", [0, 8])  # elements in front of the buffer, off a cache line
 def test_stores_that_bypass_the_caches(cpu, monkeypatch, dtype, layout, skipped):
     monkeypatch.setattr(caches, "_STREAMED_BYTES", range(1 << 30))
+    monkeypatch.setattr(Host, "vector_bytes", 64)  # so that a store fills a line on any host
     call = Call("max_pool2d", (1, 96, 5, 192), {"kernel_size": 3, "stride": 2, "padding": 1})
     call = replace(call, dtype=dtype, layout=layout)
     check(call, cpu)
@@ -116,7 +118,8 @@ def test_stores_that_bypass_the_caches(cpu, monkeypatch, dtype, layout, skipped)
     buffer = buffer.as_strided(expected.shape, expected.stride())
     flashpool.plan(call.name, input, **call.options).forward(input, out=buffer)
     assert torch.equal(buffer, expected)
-    assert all(kernel.streams for kernel in cpu.launched)
+    half_lines = layout == "contiguous" and dtype.itemsize == 2
+    assert [kernel.streams for kernel in cpu.launched] == [not half_lines, True, not half_lines]
 
 
 def test_kernels_that_fetch_in_order_match_the_reference(cpu, monkeypatch):
@@ -307,6 +310,12 @@ KERNELS = {
     "small planes, indices": Call(
         "max_pool2d", (3, 23, 7, 7), {"kernel_size": 3, "stride": 2, "return_indices": True}
     ),
+    "long rows": Call("max_pool2d", (1, 2, 5, 131), {"kernel_size": 3, "stride": 1, "padding": 1}),
+    "few channels, many samples": Call(
+        "max_pool2d", (17, 3, 9, 9), {"kernel_size": 5, "stride": 2, "padding": 2}
+    ),
+    "merged planes": Call("adaptive_max_pool3d", (2, 9, 8, 8, 8), {"output_size": 2}),
+    "wide windows, many channels": Call("max_pool2d", (2, 72, 9, 9), {"kernel_size": 4}),
     "box": Call("avg_pool3d", (1, 2, 9, 8, 12), {"kernel_size": 7, "stride": 1, "padding": 3}),
 }
 

@@ -39,7 +39,7 @@ from flashpool.kernels.gradients import Replicated
 from flashpool.kernels.jobs import Job, JobKernel
 from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Spread
-from flashpool.kernels.tile import Tile, edges, steps
+from flashpool.kernels.tile import Tile, edges, sharing, steps
 from flashpool.trace import ceil_div, floor_power
 from flashpool.windows import Window
 
@@ -72,17 +72,19 @@ class CpuBackend(Backend):
             return 1 << 14 if outputs < 64 else None
         return 128 if outputs < 1 << 16 else None
 
-    def row_width(self, length: int, dtype: torch.dtype, registers: int = 1) -> int:
+    def row_width(
+        self, length: int, dtype: torch.dtype, registers: int = 1, waste: float = 0.3
+    ) -> int:
         """As many registers as the row fills, up to `registers`; part of one if that covers it."""
         full = self.host.vector_bytes // max(dtype.itemsize, 4)
-        while registers > 1 and not self._suits(length, full * registers):
+
+        def suits(width: int) -> bool:
+            cheap = length >= width or self.host.has_mask_registers  # else each access is masked
+            return cheap and -length % width <= waste * length
+
+        while registers > 1 and not suits(full * registers):
             registers //= 2
         return next((n for n in (full // 4, full // 2) if n >= max(length, 4)), full * registers)
-
-    def _suits(self, length: int, width: int) -> bool:
-        """Whether little goes to waste, and no mask is needed where masks are slow."""
-        cheap = self.host.has_mask_registers or length >= width
-        return cheap and ceil_div(length, width) * width <= 1.3 * length
 
     def _side_by_side(self, job: Job) -> int:
         """The most registers for a value that a loop carries; a label takes as many again."""
@@ -115,6 +117,8 @@ class CpuBackend(Backend):
 
     def tile(self, job: Job, alignment: int) -> Kernel:
         last = job.windows[-1]
+        if self._loops_do_better(job):
+            return (self.spread if job.backward else self.reduce)(job, alignment)
         across = ceil_div(last.count, last.period)
         periods, registers = shape_of(job, self.host, across <= self.row_width(across, job.dtype))
         lanes = self.row_width(across, job.dtype, registers)
@@ -122,13 +126,21 @@ class CpuBackend(Backend):
         kind = InteriorTile if self._has_interior(job, lanes) else Tile
         return kind(with_fixed_windows(job), *patch, ahead=next_band(job, periods, self.host))
 
+    def _loops_do_better(self, job: Job) -> bool:
+        """Large windows that share nothing: a loop takes wider vectors of channels than a tile."""
+        last, plain = job.windows[-1], not any(window.mode for window in job.windows)
+        large = prod(window.size for window in job.windows) >= 16 and not sharing(job)
+        large &= not job.backward or all(window.period == 1 for window in job.windows)
+        return (
+            self.host.registers < 32 and not last.pooled and last.length >= 64 and large and plain
+        )
+
     def _has_interior(self, job: Job, lanes: int) -> bool:
         """Whether most patches of a row could do without masks, and those are slow."""
         last = job.windows[-1]
         halo = last.pooled and (last.reach > last.stride or last.before > 0) and last.period == 1
-        return (
-            halo and last.count >= 4 * lanes + 4 * last.reach and not self.host.has_mask_registers
-        )
+        long = last.count >= 4 * (lanes + last.reach)
+        return halo and long and not self.host.has_mask_registers
 
     def packed(self, job: Job, lanes: int) -> Kernel:
         fixed = with_fixed_windows(job)
@@ -136,44 +148,37 @@ class CpuBackend(Backend):
         return Packed(fixed, lanes, ahead=(elements_ahead(job.reads), elements_ahead(job.writes)))
 
     def reduce(self, job: Job, alignment: int) -> Kernel:
-        last = job.windows[-1]
+        *outer, last = job.windows
+        full, unroll = self.row_width(1 << 10, job.dtype), 1
+        # Several results side by side hide the wait for each.
         if last.pooled:
-            # Several results side by side hide the wait for each, but take longer to merge.
-            vectors = last.size // self.row_width(1 << 10, job.dtype)
+            vectors = last.size // full
             registers = 1 if vectors < 8 else 2 if vectors < 24 else self._side_by_side(job)
             width = self.row_width(last.size, job.dtype, registers) if last.dilation == 1 else 1
             ahead = along_window(job)
         else:
             width = self.row_width(last.length, job.dtype, 4 if job.saved else 8)
             ahead = next_strip(job, width)
-        steps = [1] * (len(job.windows) - 1) + [width]
-        loads = [ceil_div(w.size, step) for w, step in zip(job.windows, steps, strict=True)]
-        blocks = tuple(
-            Runtime(isqrt(n) * step) if n > 256 else 0 for n, step in zip(loads, steps, strict=True)
-        )
+            unroll = 4 if width <= 2 * full and outer and outer[-1].size >= 16 else 1
+        blocks = (*(_block(window.size, 1) for window in outer), _block(last.size, width))
         back = not last.pooled and last.length >= width
         free, prefetch = with_free_windows(job), (ahead and Runtime(ahead), 0)
-        return Walk(free, width, blocks, ahead=prefetch, steps_back=back)
+        return Walk(free, width, blocks, unroll, ahead=prefetch, steps_back=back)
 
     def spread(self, job: Job, alignment: int) -> Kernel:
-        job = by_plane(job)
-        first, last, planes = job.windows[0], job.windows[-1], 1
+        last, planes, full = job.windows[-1], 1, self.row_width(1 << 10, job.dtype)
         registers = 4 if not last.pooled or last.size >= 32 else 2
-        width, covers = self.row_width(last.length, job.dtype, registers), (0,) * len(job.windows)
-        if len(job.windows) > 1 and not first.pooled:
-            most = min((16 if last.pooled else 8) * self.row_width(1 << 10, job.dtype) // width, 8)
+        # Finding the windows takes longer than storing a few channels twice.
+        width = self.row_width(last.length, job.dtype, registers, 0.3 if last.pooled else 0.5)
+        job = by_plane(job) if width < 4 * full else job
+        if len(job.windows) > 1 and not (first := job.windows[0]).pooled:
+            most = min((16 if last.pooled else 8) * full // width, 8)
             # Planes that two threads both write cost far more than their share.
-            fitting = (n for n in (most, 4, 3, 2) if -first.count % n * 16 < first.count)
+            fitting = (n for n in (most, 4, 3, 2) if -first.count % n * 8 < first.count)
             planes = next((n for n in fitting if n <= min(most, first.count)), 1)
+        free, covers, back = with_free_windows(job), (0,) * len(job.windows), last.length >= width
         ahead = 0, elements_ahead(job.writes)
-        return Spread(
-            with_free_windows(job),
-            width,
-            covers,
-            planes=planes,
-            ahead=ahead,
-            steps_back=last.length >= width,
-        )
+        return Spread(free, width, covers, planes=planes, ahead=ahead, steps_back=back)
 
     def slide(self, job: Job, alignment: int) -> Kernel:
         axis, window = job.first_pooled()
@@ -188,6 +193,12 @@ class CpuBackend(Backend):
             stretch = window.size * ceil_div(32, window.size)
             ahead = lanes, lanes
         return Slide(with_fixed_windows(job), axis, lanes, stretch, ahead=ahead)
+
+
+def _block(taps: int, step: int) -> int:
+    """Taps for each partial sum of a long axis: whole trips, even of an unrolled loop."""
+    loads = ceil_div(taps, step)
+    return Runtime(isqrt(loads) // 4 * 4 * step) if loads > 256 else 0
 
 
 def _packs(job: Job, lanes: int, host: Host) -> bool:

@@ -90,12 +90,12 @@ def streaming(kernel: Kernel, host: Host) -> Kernel:
     """The kernel with stores that bypass the caches, if it fills a large target line by line."""
     if isinstance(kernel, Tile):
         width = kernel.lanes * kernel.store_run
-        dense = any(w.stride == 1 < w.size for w in kernel.job.windows)
-        if dense and host.vector_bytes < CACHE_LINE:  # on Zen 3 that can take four times as long
-            return kernel
+        scattered = any(window.stride == 1 < window.size for window in kernel.job.windows)
     elif type(kernel) is Spread:
-        width = kernel.width
+        width, scattered = kernel.width, kernel.planes > 1
     else:
+        return kernel
+    if scattered and host.vector_bytes < CACHE_LINE:  # on Zen 3 those can take four times as long
         return kernel
     extents, itemsize = kernel.job.target.extents, kernel.job.writes.itemsize
     whole_lines = width * itemsize >= CACHE_LINE and extents[-1] * itemsize % CACHE_LINE == 0

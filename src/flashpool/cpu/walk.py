@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from flashpool.kernels.access import Access
-from flashpool.kernels.reduce import ByWindow
+from flashpool.kernels.reduce import ByWindow, tree
 from flashpool.trace import Machine, Number, State, Variable, dot, minimum
 
 
@@ -15,15 +15,10 @@ class Walk(ByWindow):
     """Each loop has its own partial result, which keeps long sums accurate."""
 
     blocks: tuple[int, ...]  # along each axis: if set, the taps for which an inner loop runs
+    unroll: int  # taps of the last axis but one that are combined before the loop's result is
 
     def fold(self, machine: Machine, item: list[Number]) -> State:
         job, width = self.job, self.width
-
-        def loop(start: Number, stop: Number, step: Number, body: Callable[..., State]) -> State:
-            state = Variable(job.nothing(machine, width))
-            for at in machine.range(start, stop, step):
-                state.set(job.combine(state.get(), body(at)))
-            return state.get()
 
         def across(taps: list[Number], positions: list[Number], mask: Number) -> State:
             if (axis := len(taps)) == len(item):
@@ -35,20 +30,39 @@ class Walk(ByWindow):
                 return across([*taps, 0], [*positions, at], mask)
             first = 0 if window.before == 0 else window.taps_before(at, 0)
             start, stop = window.start(at), window.taps_before(at, window.length)
-            end, block = (
-                stop - ((stop - first) & (lanes - 1)) if lanes > 1 else stop,
-                self.blocks[axis],
-            )
+            unroll = self.unroll if axis == len(item) - 2 else 1
 
-            def from_tap(tap: Number, mask: Number = True) -> State:
+            def one(tap: Number, mask: Number = True) -> State:
                 return across([*taps, tap], [*positions, start + tap * window.dilation], mask)
 
-            def run(tap: Number) -> State:
-                return loop(tap, end if block == 0 else minimum(tap + block, end), lanes, from_tap)
+            def trip(tap: Number) -> State:
+                return tree(job, [one(tap + each) for each in range(unroll)])
 
-            state = Variable(run(first) if block == 0 else loop(first, end, block, run))
-            for tap in machine.range(end, stop, lanes) if lanes > 1 else ():  # at most once
-                state.set(job.combine(state.get(), from_tap(tap, machine.inside(tap, lanes, stop))))
+            step, state = lanes * unroll, Variable(job.nothing(machine, width))
+            end = stop - ((stop - first) & (step - 1)) if step > 1 else stop
+            self._loop(machine, state, first, end, step, trip, self.blocks[axis])
+            for tap in machine.range(end, stop, lanes) if step > 1 else ():
+                rest = one(tap, lanes == 1 or machine.inside(tap, lanes, stop))
+                state.set(job.combine(state.get(), rest))
             return state.get()
 
         return across([], [], True)
+
+    def _loop(
+        self,
+        machine: Machine,
+        state: Variable,
+        start: Number,
+        stop: Number,
+        step: int,
+        body: Callable[[Number], State],
+        block: Number = 0,
+    ) -> None:
+        for at in machine.range(start, stop, step if block == 0 else block):
+            if block == 0:
+                part = body(at)
+            else:
+                inner = Variable(self.job.nothing(machine, self.width))
+                self._loop(machine, inner, at, minimum(at + block, stop), step, body)
+                part = inner.get()
+            state.set(self.job.combine(state.get(), part))

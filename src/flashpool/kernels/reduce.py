@@ -79,7 +79,7 @@ class Reduce(ByWindow):
         def trip(first: Number) -> State:
             numbers = [first + machine.member + each * group for each in range(self.unroll)]
             numbers = [number for number in numbers if (number < total) is not False]
-            return _tree(job, [self._load(machine, item, number) for number in numbers])
+            return tree(job, [self._load(machine, item, number) for number in numbers])
 
         def loop(start: Number, stop: Number, step: Number, body: Callable[..., State]) -> State:
             state = Variable(nothing)
@@ -127,6 +127,6 @@ class Reduce(ByWindow):
         return job.enter((where(mask, value, job.neutral),), (), dot(taps, job.place_values))
 
 
-def _tree(job: Job, states: Sequence[State]) -> State:
+def tree(job: Job, states: Sequence[State]) -> State:
     half = len(states) // 2
-    return job.combine(_tree(job, states[:half]), _tree(job, states[half:])) if half else states[0]
+    return job.combine(tree(job, states[:half]), tree(job, states[half:])) if half else states[0]
