@@ -69,15 +69,17 @@ def windows(name):
     return markdown(rows)
 
 
-def dtypes(*names):
+def dtypes():
     """Time over float32's on the same shapes."""
-    single, rows = load("cpu/float32")["records"], [["dtype"], *([name] for name in names)]
-    for name in PASSES:
-        rows[0] += [f"{name}, mean", "worst"]
-        for row in rows[1:]:
-            pairs = zip(load(f"cpu/{row[0]}")["records"], single, strict=True)
-            ratios = [a[name][OURS] / b[name][OURS] for a, b in pairs if name in a]
-            row += [f"{geometric_mean(ratios):.2f}x", f"{max(ratios):.2f}x"]
+    rows = [
+        ["dtype", "inputs of 32 MB in", *(f"{p}, {s}" for p in PASSES for s in ("mean", "worst"))]
+    ]
+    for cut, records in load("cpu/dtypes").items():
+        for dtype in ("float16", "bfloat16", "float64"):
+            rows.append([dtype, cut])
+            for name in PASSES:
+                ratios = [r[name][dtype] / r[name]["float32"] for r in records if name in r]
+                rows[-1] += [f"{geometric_mean(ratios):.2f}x", f"{max(ratios):.2f}x"]
     return markdown(rows)
 
 
@@ -175,7 +177,7 @@ def main():
         "indices": families("gpu/indices"),
         "cpu_variants": summaries("float32", "perturbed", "one-thread", "inductor"),
         "one_thread_losses": losses("cpu/one-thread"),
-        "dtypes": dtypes("float16", "bfloat16", "float64"),
+        "dtypes": dtypes(),
         "unpooling": unpooling(),
         "networks": networks("gpu/networks"),
         "compiled": networks("gpu/compiled"),

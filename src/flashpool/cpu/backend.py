@@ -140,7 +140,8 @@ class CpuBackend(Backend):
         last = job.windows[-1]
         halo = last.pooled and (last.reach > last.stride or last.before > 0) and last.period == 1
         long = last.count >= 4 * (lanes + last.reach)
-        return halo and long and not self.host.has_mask_registers
+        quick = prod(window.size for window in job.windows) <= 16  # to compile, twice over
+        return halo and long and quick and not self.host.has_mask_registers
 
     def packed(self, job: Job, lanes: int) -> Kernel:
         fixed = with_fixed_windows(job)

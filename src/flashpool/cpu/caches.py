@@ -88,21 +88,24 @@ def swept(kernel: Kernel, job: Job) -> Kernel:
 
 def streaming(kernel: Kernel, host: Host) -> Kernel:
     """The kernel with stores that bypass the caches, if it fills a large target line by line."""
-    if isinstance(kernel, Tile):
-        width = kernel.lanes * kernel.store_run
-        scattered = any(window.stride == 1 < window.size for window in kernel.job.windows)
-    elif type(kernel) is Spread:
-        width, scattered = kernel.width, kernel.planes > 1
+    # On Zen 3, such stores to several places in turn take up to four times as long as plain ones.
+    in_order = host.vector_bytes < CACHE_LINE
+    streamed: JobKernel
+    if isinstance(kernel, Tile) and not (in_order and prod(kernel.patch[:-1]) > 1):
+        width, streamed = kernel.lanes * kernel.store_run, kernel
+    elif type(kernel) is Spread and not in_order:
+        width, streamed = kernel.width, kernel
+    elif type(kernel) is Spread and (kernel.planes == 1 or kernel.extents()[-1] >= 4):
+        width, streamed = kernel.width, replace(kernel, planes=1)  # a long row shares enough
     else:
         return kernel
-    if scattered and host.vector_bytes < CACHE_LINE:  # on Zen 3 those can take four times as long
-        return kernel
-    extents, itemsize = kernel.job.target.extents, kernel.job.writes.itemsize
+    job = kernel.job
+    extents, itemsize = job.target.extents, job.writes.itemsize
     whole_lines = width * itemsize >= CACHE_LINE and extents[-1] * itemsize % CACHE_LINE == 0
     # An input that is read beside the target needs the target's prefetch.
-    if prod(extents) * itemsize not in _STREAMED_BYTES or not whole_lines or kernel.job.reads_input:
+    if prod(extents) * itemsize not in _STREAMED_BYTES or not whole_lines or job.reads_input:
         return kernel
-    return replace(kernel, streams=True, ahead=(kernel.ahead[0], 0))
+    return replace(streamed, streams=True, ahead=(kernel.ahead[0], 0))
 
 
 def elements_ahead(dtype: torch.dtype) -> int:

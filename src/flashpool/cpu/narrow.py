@@ -19,6 +19,10 @@ def to_bfloat16(value: Value) -> Value:
     return ((bits + ((bits >> 16) & 1) + 0x7FFF) >> 16).to(torch.int16)
 
 
+def cut_to_bfloat16(value: Value) -> Value:
+    return (value.view(torch.int32) >> 16).to(torch.int16)
+
+
 def from_float16(bits: Value) -> Value:
     word = bits.to(torch.int32)
     magnitude = word & 0x7FFF

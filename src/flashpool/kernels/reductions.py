@@ -107,6 +107,9 @@ class Extreme(Job):
                 label = (window.source(label + start) - start).to(label.dtype)
         return state[0], label
 
+    def store(self, access: Access, fields: State) -> None:
+        super().store(access, (access.machine.exactly(fields[0], self.writes), *fields[1:]))
+
     @property
     def _label_dtype(self) -> torch.dtype:
         return torch.int64 if self.saved == torch.int64 else torch.int32

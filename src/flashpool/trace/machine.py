@@ -110,6 +110,10 @@ class Machine(ABC):
         """The total, plus the term where the condition holds: one predicated addition."""
         return where(condition, total + term, total)
 
+    def exactly(self, value: Value, dtype: torch.dtype) -> Value:
+        """What to store as `dtype` for a value that needs no rounding."""
+        return value
+
     def peek(self, address: Value, mask: Number, other: Value) -> Value:
         """A load that may leave anything in the lanes outside the mask."""
         return self.load(address, mask, other)

@@ -1,0 +1,47 @@
+"""Each call in four dtypes side by side, on a CPU: `python -m benchmarks.dtypes OUT`."""
+
+import json
+import sys
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+
+from flashpool import functional
+from flashpool.bench import cases
+from flashpool.bench.run import PASSES
+from flashpool.cli import FULL_BYTES
+from flashpool.timing import compare, first, step
+
+CPU = torch.device("cpu")
+DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "float64")}
+CASES = [case for case in cases.load() if case.op != "max_unpool"]
+
+
+@cache
+def measure(number, batch):
+    case = CASES[number]
+    case, record = case.cut(batch * torch.Size(case.shape[1:]).numel(), False), {"name": case.name}
+    function, inputs = case.bound(functional), {n: case.input(d, CPU) for n, d in DTYPES.items()}
+    for name in PASSES[: 1 + case.backward]:
+        calls = {}
+        for dtype, input in inputs.items():
+            gradient = torch.randn_like(first(function(input))) if name == "training" else None
+            calls[dtype] = [partial(step, function, (input,), gradient)]
+        record[name] = compare(calls, CPU, 0.05)
+    return record
+
+
+def main():
+    results = {
+        name: [
+            measure(number, case.cut(FULL_BYTES // DTYPES[name].itemsize, False).shape[0])
+            for number, case in enumerate(CASES)
+        ]
+        for name in ("float64", "float32")
+    }
+    Path(sys.argv[1]).write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()
