@@ -122,6 +122,13 @@ def padded_call(rng):
     return Call(name, shape, options, *draws, rng.getrandbits(30))
 
 
+def batched_call(rng):
+    """Any call, on enough samples of a few channels to fill the lanes with samples."""
+    call = rng.choice([padded_call, sliding_call, random_call, random_call])(rng)
+    shape = rng.choice([8, 9, 17, 35]), rng.randint(1, 5), *call.shape[-int(call.name[-2]) :]
+    return replace(call, shape=shape, layout=rng.choice(LAYOUTS[:3] + LAYOUTS[1:2] * 2))
+
+
 def narrow_call(rng):
     """Small strided windows over a few channels, or over an image that is a few elements wide."""
     kind, stride = rng.choice(["max", "min", "avg", "lp"]), rng.choice([2, 2, 3])

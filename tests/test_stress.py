@@ -10,7 +10,16 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from calls import check, forced, narrow_call, padded_call, random_call, sliding_call, variants
+from calls import (
+    batched_call,
+    check,
+    forced,
+    narrow_call,
+    padded_call,
+    random_call,
+    sliding_call,
+    variants,
+)
 
 import flashpool as fp
 from flashpool.passes import ALGORITHMS
@@ -23,7 +32,13 @@ def many_calls(shard, layers):
     for number in range(layers):
         rng = random.Random(f"stress {shard} {number}")
         draw = rng.choice(
-            [sliding_call, padded_call, narrow_call, *[partial(random_call, budget=20000)] * 7]
+            [
+                sliding_call,
+                padded_call,
+                narrow_call,
+                batched_call,
+                *[partial(random_call, budget=20000)] * 6,
+            ]
         )
         gradient = rng.random() < 0.75
         yield from ((call, gradient) for call in variants(draw(rng), 5))

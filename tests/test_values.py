@@ -13,6 +13,7 @@ from calls import (
     MODES,
     Call,
     assert_close,
+    batched_call,
     check,
     finite,
     forced,
@@ -90,6 +91,12 @@ def test_a_max_over_reflections_of_which_only_some_are_in_the_window(target):
     input = -1 - torch.rand(2, 4, 5, device=target.device)
     expected = F.max_pool2d(F.pad(input, (2, 2, 1, 1), "reflect"), 3, 1)
     assert torch.equal(flashpool.max_pool2d(input, **options), expected)
+
+
+def test_many_samples_of_few_channels_match_the_reference(cpu):
+    for_calls(cpu, 0, batched_call, checked(cpu))
+    rare_winners = Call("adaptive_max_pool2d", (17, 3, 20, 20), {"output_size": 1})
+    check(replace(rare_winners, layout="channels_last"), cpu)
 
 
 def test_narrow_rows_match_the_reference(any_target):

@@ -128,12 +128,11 @@ class CpuBackend(Backend):
 
     def _loops_do_better(self, job: Job) -> bool:
         """Large windows that share nothing: a loop takes wider vectors of channels than a tile."""
-        last, plain = job.windows[-1], not any(window.mode for window in job.windows)
-        large = prod(window.size for window in job.windows) >= 16 and not sharing(job)
-        large &= not job.backward or all(window.period == 1 for window in job.windows)
-        return (
-            self.host.registers < 32 and not last.pooled and last.length >= 64 and large and plain
-        )
+        last, windows = job.windows[-1], job.windows
+        if self.host.registers >= 32 or last.pooled or last.length < 64 or sharing(job):
+            return False
+        plain = not any(w.mode or (job.backward and w.period > 1) for w in windows)
+        return plain and prod(window.size for window in windows) >= 16
 
     def _has_interior(self, job: Job, lanes: int) -> bool:
         """Whether most patches of a row could do without masks, and those are slow."""
@@ -219,7 +218,8 @@ def _packs(job: Job, lanes: int, host: Host) -> bool:
 def _across_planes(algorithm: str, job: Job, lanes: int, host: Host) -> int:
     """The registers to fill with planes, or 0 where lanes along a row do better."""
     last = job.windows[-1]
-    if prod(max(w.length, w.count) for w in job.windows[1:]) < lanes:
+    small = prod(max(w.length, w.count) for w in job.windows[1:]) < lanes
+    if small or algorithm in ("sparse", "fold"):
         return 0
     if not last.pooled:  # a few channels, which the planes then multiply
         return 2 * last.length <= lanes and any(window.pooled for window in job.windows)
@@ -240,4 +240,4 @@ def _across_planes(algorithm: str, job: Job, lanes: int, host: Host) -> int:
         along = (45 if job.saved else 15) + 6 * taps // last.size * ceil_div(last.size, lanes)
         return (11 * inputs + 4 * taps) / lanes < along
     # Spread finds each input's windows anew, and needs many planes to share that.
-    return 4 * (algorithm == "spread" and last.length < 2 * lanes and last.size < _SHORT_TAPS)
+    return 4 * (last.length < 2 * lanes and last.size < _SHORT_TAPS)
