@@ -162,3 +162,10 @@ def test_absurd_arguments_get_the_answer_or_an_error(hardware, function, keyword
     output.sum().backward()
     assert output[0].tolist() == pytest.approx(expected)
     assert (input.grad * input).sum().item() == pytest.approx(sum(expected))
+
+
+def test_an_output_far_beyond_memory_is_refused_even_if_the_system_grants_it(cpu, monkeypatch):
+    monkeypatch.setattr("flashpool.cpu.launch.MOST_BYTES", 1 << 23)
+    with pytest.raises(torch.OutOfMemoryError, match="cannot allocate 16777216 bytes"):
+        fp.adaptive_avg_pool1d(torch.ones(1, 5), 1 << 22)
+    assert not cpu.launched

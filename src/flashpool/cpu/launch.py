@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import os
 import struct
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,9 @@ from flashpool.trace import evaluate
 # Waking a thread costs about as much as moving this many elements.
 THREAD_ELEMENTS = 1 << 15
 HUGE_PAGES_FROM = 4 << 20  # bytes
+# A system that overcommits grants any size, and kills the process that writes it. This leaves room
+# for swap.
+MOST_BYTES = 4 * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
 _Int, _Address = ctypes.c_int64, ctypes.c_void_p
 _Body = ctypes.CFUNCTYPE(None, _Int, _Int, ctypes.c_char_p)
@@ -58,7 +62,13 @@ def prepare(kernel: Kernel, host: Host) -> Launch:
 
 def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     tensor: torch.Tensor = _empty_strided_cpu(shape, strides, dtype)
-    if sys.platform == "linux" and (size := tensor.nbytes) >= HUGE_PAGES_FROM:
+    if (size := tensor.nbytes) < HUGE_PAGES_FROM:
+        return tensor
+    if size > MOST_BYTES:
+        raise torch.OutOfMemoryError(
+            f"cannot allocate {size} bytes for shape {tuple(shape)}: over four times all memory"
+        )
+    if sys.platform == "linux":
         # Faulting in small pages takes longer than the pooling does.
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         _madvise(tensor.data_ptr() + skip, size - skip, mmap.MADV_HUGEPAGE)
