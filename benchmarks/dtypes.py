@@ -2,7 +2,7 @@
 
 import json
 import sys
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,10 +18,8 @@ DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat1
 CASES = [case for case in cases.load() if case.op != "max_unpool"]
 
 
-@cache
-def measure(number, batch):
-    case = CASES[number]
-    case, record = case.cut(batch * torch.Size(case.shape[1:]).numel(), False), {"name": case.name}
+def measure(case):
+    record = {"name": case.name}
     function, inputs = case.bound(functional), {n: case.input(d, CPU) for n, d in DTYPES.items()}
     for name in PASSES[: 1 + case.backward]:
         calls = {}
@@ -33,13 +31,14 @@ def measure(number, batch):
 
 
 def main():
-    results = {
-        name: [
-            measure(number, case.cut(FULL_BYTES // DTYPES[name].itemsize, False).shape[0])
-            for number, case in enumerate(CASES)
-        ]
-        for name in ("float64", "float32")
-    }
+    results, measured = {}, {}  # a batch that is cut to one sample is the same in both
+    for name in ("float64", "float32"):
+        results[name] = []
+        for whole in CASES:
+            case = whole.cut(FULL_BYTES // DTYPES[name].itemsize, False)
+            if (key := (case.name, case.layout, case.shape)) not in measured:
+                measured[key] = measure(case)
+            results[name].append(measured[key])
     Path(sys.argv[1]).write_text(json.dumps(results, indent=1))
 
 

@@ -76,7 +76,7 @@ class CpuBackend(Backend):
         self, length: int, dtype: torch.dtype, registers: int = 1, waste: float = 0.3
     ) -> int:
         """As many registers as the row fills, up to `registers`; part of one if that covers it."""
-        full = self.host.vector_bytes // max(dtype.itemsize, 4)
+        full = self.host.lanes(dtype)
 
         def suits(width: int) -> bool:
             cheap = length >= width or self.host.has_mask_registers  # else each access is masked
@@ -93,7 +93,7 @@ class CpuBackend(Backend):
 
     def takes_rows_apart(self, windows: Sequence[Window]) -> bool:
         """Short windows are transposed, which a row allows where a plane is too large."""
-        pooled, lanes = [w for w in windows if w.pooled], self.row_width(1 << 10, torch.float32)
+        pooled, lanes = [w for w in windows if w.pooled], self.host.lanes(torch.float32)
         planes = prod(window.count for window in windows if not window.pooled)
         whole = min(planes, planes_in_scratch(pooled, 4)) >= lanes
         by_row = planes_in_scratch(pooled[-1:], 4) >= lanes
@@ -101,7 +101,7 @@ class CpuBackend(Backend):
         return pooled[-1].size < _SHORT_TAPS and by_row and worth_a_pass and not whole
 
     def choose(self, request: Request) -> Kernel:
-        job, square = request.job, self.row_width(1 << 10, request.job.dtype)
+        job, square = request.job, self.host.lanes(request.job.dtype)
         if request.algorithm == "tile" and _packs(job, square, self.host):
             return self.packed(job, square)
         planar = job if request.algorithm == "tile" else by_plane(job)
@@ -149,7 +149,7 @@ class CpuBackend(Backend):
 
     def reduce(self, job: Job, alignment: int) -> Kernel:
         *outer, last = job.windows
-        full, unroll = self.row_width(1 << 10, job.dtype), 1
+        full, unroll = self.host.lanes(job.dtype), 1
         # Several results side by side hide the wait for each.
         if last.pooled:
             vectors = last.size // full
@@ -166,7 +166,7 @@ class CpuBackend(Backend):
         return Walk(free, width, blocks, unroll, ahead=prefetch, steps_back=back)
 
     def spread(self, job: Job, alignment: int) -> Kernel:
-        last, planes, full = job.windows[-1], 1, self.row_width(1 << 10, job.dtype)
+        last, planes, full = job.windows[-1], 1, self.host.lanes(job.dtype)
         registers = 4 if not last.pooled or last.size >= 32 else 2
         # Finding the windows takes longer than storing a few channels twice.
         width = self.row_width(last.length, job.dtype, registers, 0.3 if last.pooled else 0.5)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
+import torch
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Host:
     @property
     def converts_half(self) -> bool:
         return "f16c" in self.features or not self.is_x86
+
+    def lanes(self, dtype: torch.dtype) -> int:
+        """Elements in one vector. Narrow ones are counted as the 32 bits that they may widen to."""
+        return self.vector_bytes // max(dtype.itemsize, 4)
 
     def masks_memory(self, itemsize: int) -> bool:
         """Whether loads and stores of such elements take a mask."""

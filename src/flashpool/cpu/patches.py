@@ -43,8 +43,10 @@ def _of_rows(job: Job, axes: list[int], few: bool) -> list[int]:
         return [2 if few and job.backward else 4]
     if window.stride > 1:
         return [2] if job.backward else [2, 2]
-    if few and (isinstance(job, Route) or len(axes) > 1):
-        return [4] if isinstance(job, Route) else [4, 2]
+    if few and isinstance(job, Route):
+        return [4]
+    if few and len(axes) > 1:
+        return [4, 2]
     return [8 if window.dilation == 1 else 16]
 
 
