@@ -28,7 +28,7 @@ def _scripted_as(theirs: Any, ours: Any) -> Any:
 
 
 class _Pooling(nn.Module):
-    """Calls the function that is named like the class."""
+    """Calls the function that is named like the class. Each `forward` is one call, for speed."""
 
     # One that `convert` made stands in for torch's, and hands it what the kernels do not take.
     converted = 0  # an index, which Dynamo in torch 2.11 does not take as a bool
@@ -36,16 +36,12 @@ class _Pooling(nn.Module):
 
     if TYPE_CHECKING:
         _functions: tuple[Any, Any]  # ours, and the stand-in for torch's
-        _arguments: Any
 
     def __init_subclass__(cls: Any) -> None:
         if cls.__module__ == __name__ and not cls.__name__.startswith("_"):
             name = re.sub(r"(?<=.)(?=[A-Z][a-z])", "_", cls.__name__).lower()
             cls._functions = getattr(functional, name), STAND_INS.get(name)
             cls.forward = _scripted_as(cls.__bases__[-1].forward, cls.forward)
-
-    def forward(self, input: Tensor) -> Any:
-        return self._functions[self.converted](input, *self._arguments(), **self.extras)
 
     def _keep_extras(self, **options: tuple[Any, Any]) -> None:
         """Each option is its value and its default."""
@@ -79,9 +75,17 @@ class _Extreme(_Pooling):
         super().__init__(kernel_size, stride, padding, dilation, return_indices, ceil_mode)
         self._keep_extras(padding_mode=(padding_mode, None), index_dtype=(index_dtype, torch.int64))
 
-    def _arguments(self) -> tuple[Any, ...]:
-        size, stride, padding = self.kernel_size, self.stride, self.padding
-        return size, stride, padding, self.dilation, self.ceil_mode, self.return_indices
+    def forward(self, input: Tensor) -> Any:
+        return self._functions[self.converted](
+            input,
+            self.kernel_size,
+            self.stride,
+            self.padding,
+            self.dilation,
+            self.ceil_mode,
+            self.return_indices,
+            **self.extras,
+        )
 
 
 class _Average(_Pooling):
@@ -106,9 +110,17 @@ class _Average(_Pooling):
         elif divisor_override is not None:
             self.extras = {**self.extras, "divisor_override": divisor_override}
 
-    def _arguments(self) -> tuple[Any, ...]:
-        common = self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad
-        return common if isinstance(self, nn.AvgPool1d) else (*common, self.divisor_override)
+    def forward(self, input: Tensor) -> Any:
+        return self._functions[self.converted](
+            input,
+            self.kernel_size,
+            self.stride,
+            self.padding,
+            self.ceil_mode,
+            self.count_include_pad,
+            self.divisor_override,
+            **self.extras,
+        )
 
 
 class _Sum(_Pooling):
@@ -125,18 +137,28 @@ class _Sum(_Pooling):
         super().__init__(kernel_size, stride, padding, dilation, False, ceil_mode)
         self._keep_extras(padding_mode=(padding_mode, None))
 
-    def _arguments(self) -> tuple[Any, ...]:
-        return self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
+    def forward(self, input: Tensor) -> Any:
+        return self._functions[self.converted](
+            input,
+            self.kernel_size,
+            self.stride,
+            self.padding,
+            self.dilation,
+            self.ceil_mode,
+            **self.extras,
+        )
 
 
 class _Norm(_Pooling):
-    def _arguments(self) -> tuple[Any, ...]:
-        return self.norm_type, self.kernel_size, self.stride, self.ceil_mode
+    def forward(self, input: Tensor) -> Any:
+        return self._functions[self.converted](
+            input, self.norm_type, self.kernel_size, self.stride, self.ceil_mode
+        )
 
 
 class _AdaptiveAverage(_Pooling):
-    def _arguments(self) -> tuple[Any, ...]:
-        return (self.output_size,)
+    def forward(self, input: Tensor) -> Any:
+        return self._functions[self.converted](input, self.output_size)
 
 
 class _AdaptiveMax(_Pooling):
@@ -150,12 +172,14 @@ class _AdaptiveMax(_Pooling):
         super().__init__(output_size, return_indices)
         self._keep_extras(index_dtype=(index_dtype, torch.int64))
 
-    def _arguments(self) -> tuple[Any, ...]:
-        return self.output_size, self.return_indices
+    def forward(self, input: Tensor) -> Any:
+        return self._functions[self.converted](
+            input, self.output_size, self.return_indices, **self.extras
+        )
 
 
 class _Unpool(_Pooling):
-    def forward(  # type: ignore[override]
+    def forward(
         self, input: Tensor, indices: Tensor, output_size: list[int] | None = None
     ) -> Tensor:
         geometry = self.kernel_size, self.stride, self.padding
@@ -188,6 +212,17 @@ class MinPool3d(_Extreme, _MaxPoolNd):
 
 class AvgPool1d(_Average, nn.AvgPool1d):
     """`flashpool.avg_pool1d` as a module."""
+
+    def forward(self, input: Tensor) -> Any:
+        return self._functions[self.converted](
+            input,
+            self.kernel_size,
+            self.stride,
+            self.padding,
+            self.ceil_mode,
+            self.count_include_pad,
+            **self.extras,
+        )
 
 
 class AvgPool2d(_Average, nn.AvgPool2d):

@@ -17,12 +17,12 @@ from torch import Tensor
 
 from flashpool.backend import DEVICE_TYPES
 from flashpool.decompose import decomposed
-from flashpool.kernels.access import widened
 from flashpool.layout import is_channels_last, strides_in_format
-from flashpool.passes import ONE_PASS_TAPS, SHARED_BLOCK
+from flashpool.passes import SHARED_BLOCK, takes_one_pass
 from flashpool.plain import is_bare
 from flashpool.pool import Pool
 from flashpool.schedule import CACHED_SCHEDULES, Schedule, cached_schedule, dense, schedule_for
+from flashpool.stages import saved_dtype
 
 _POOL = (
     "str reduction, SymInt[] size, SymInt[] stride, SymInt[] dilation, SymInt[] padding, "
@@ -68,7 +68,7 @@ def _as_pool(fields: Sequence[Any]) -> Pool:
 
 
 def _is_small(pool: Pool) -> bool:
-    return not pool.adaptive and prod(pool.size) <= ONE_PASS_TAPS
+    return not pool.adaptive and takes_one_pass(pool.size)
 
 
 def _is_opaque(pool: Pool) -> bool:
@@ -86,13 +86,6 @@ def _in_format(tensor: Tensor, channels_last: bool) -> Tensor:
     if tensor.stride() == strides_in_format(tensor.shape, channels_last):
         return tensor
     return _empty(tensor, tensor.shape, channels_last, tensor.dtype).copy_(tensor)
-
-
-def _saved_dtype(pool: Pool, dtype: torch.dtype) -> torch.dtype | None:
-    """Of what is saved in the shape of the output."""
-    if pool.reduction in ("sum", "avg"):
-        return None
-    return torch.uint8 if pool.extreme else widened(dtype)
 
 
 def _new_opaque(pool: Pool, input: Tensor, output_shape: Sequence[int]) -> Tensor:
@@ -124,7 +117,7 @@ def _pool_fake(
     else:
         channels_last = is_channels_last(input.shape, input.stride(), pool.rank)
         saved = _empty(
-            input, shape, channels_last, _saved_dtype(pool, input.dtype) if trains else None
+            input, shape, channels_last, saved_dtype(pool, input.dtype) if trains else None
         )
     output = _empty(input, shape, channels_last, input.dtype)
     return output, _empty(input, shape, channels_last, pool.index_dtype), saved
@@ -144,7 +137,7 @@ def _pool(
         saved = _new_opaque(pool, input, schedule.output_shape)
         assert saved.nbytes >= schedule.saved_bytes
         saved[schedule.saved_bytes :] = 0  # equal inputs must give equal results
-    elif trains and (dtype := _saved_dtype(pool, input.dtype)):
+    elif trains and (dtype := saved_dtype(pool, input.dtype)):
         saved = allocate(schedule.output_shape, schedule.output_strides, dtype)
     schedule.streamline()
     results = schedule.pooled(input, saved)

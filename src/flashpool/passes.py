@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import gcd, prod
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from flashpool.backend import Backend
 from flashpool.errors import PoolError
@@ -15,7 +15,7 @@ from flashpool.trace import ceil_div
 from flashpool.windows import TILE_TAPS, Window
 
 ALGORITHMS = ("tile", "reduce", "slide")
-ONE_PASS_TAPS = 32  # fixed windows up to this size are never split
+_ONE_PASS_TAPS = 32
 
 # What a thread's registers and the compiler's patience allow a tile.
 _TILE_ROWS = 16  # of a window whose rows are vectors
@@ -28,13 +28,20 @@ SHARED_BLOCK = 4  # the fewest taps in a block, and windows that hold it, to be 
 _MOST_REREADS = 6  # of each input by `reduce`, before a pass per axis is cheaper
 
 
-Halves: TypeAlias = tuple[tuple[Window, ...], list[Window]]  # a first pass, and what it leaves
-
-
 class Pass(NamedTuple):
     algorithm: str
     windows: tuple[Window, ...]  # of every axis, in memory order
     reason: str
+
+
+class Halves(NamedTuple):
+    first: Pass
+    rest: list[Window]  # what it leaves to pool
+
+
+def takes_one_pass(sizes: Sequence[int]) -> bool:
+    """Whether fixed windows of these sizes are never split."""
+    return prod(sizes) <= _ONE_PASS_TAPS
 
 
 def split(
@@ -47,7 +54,7 @@ def split(
     """`offsets`: whether winners are recorded. `algorithm` overrides the rules."""
     passes: list[Pass] = []
     left = list(windows)
-    small = all(w.period == 1 for w in left) and prod(w.size for w in left) <= ONE_PASS_TAPS
+    small = all(w.period == 1 for w in left) and takes_one_pass([w.size for w in left])
     divisible &= not small or algorithm == "slide"
     while not passes or any(window.pooled for window in left):
         pooled = [axis for axis, window in enumerate(left) if window.pooled] or [0]
@@ -62,15 +69,11 @@ def split(
             )
         step = chosen or Pass("reduce", group, "no other algorithm takes these windows")
         left[first:] = [Window.identity(window.count) for window in left[first:]]
-        if step.algorithm == "reduce" and divisible and (blocks := _blocks(group)):
-            part, rest = blocks
-            chosen = _choose(part, backend, offsets, algorithm) or step
-            step = Pass(chosen.algorithm, part, "the blocks that overlapping windows share")
-            left[first:] = rest[first:]
-        elif step.algorithm == "reduce" and divisible and (cut := _cut(group, backend)):
-            part, rest = cut
-            step = Pass("reduce", part, "few long windows, split to occupy every thread")
-            left[first:] = rest[first:]
+        halvable = step.algorithm == "reduce" and divisible
+        if halvable and (
+            halves := _blocks(group, backend, offsets, algorithm) or _cut(group, backend)
+        ):
+            step, left[first:] = halves.first, halves.rest[first:]
         passes.append(step)
     return passes
 
@@ -92,7 +95,7 @@ def _choose(
     rereads = prod(w.size * w.count / max(w.length, w.count) for w in pooled)
     sizes = backend.slide_sizes(rows)
     slides = len(pooled) == 1 and _slides(pooled[0]) and pooled[0].size < sizes.stop
-    tiles = _tiles(pooled, rows, backend.tile_taps) and (not offsets or rereads <= ONE_PASS_TAPS)
+    tiles = _tiles(pooled, rows, backend.tile_taps) and (not offsets or rereads <= _ONE_PASS_TAPS)
     if forced:
         accepted = {"tile": tiles, "slide": slides, "reduce": True}[forced]
         return Pass(forced, windows, "named by the caller") if accepted else None
@@ -123,7 +126,9 @@ def _tiles(pooled: Sequence[Window], rows: bool, most_taps: int) -> bool:
     return few_rows and prod(taps) <= most_taps
 
 
-def _blocks(windows: tuple[Window, ...]) -> Halves | None:
+def _blocks(
+    windows: tuple[Window, ...], backend: Backend, offsets: bool, forced: str | None
+) -> Halves | None:
     """A first pass that reads each input once, if the windows are made of blocks that they share.
 
     Along several axes at once, blocks would not keep the order of the taps.
@@ -140,7 +145,9 @@ def _blocks(windows: tuple[Window, ...]) -> Halves | None:
     part, rest = list(windows), list(windows)
     part[axis] = Window.sliding(window.length, count, block, block).clipped()
     rest[axis] = Window.sliding(count, window.count, size, stride, 1, before)
-    return tuple(part), rest
+    chosen = _choose(tuple(part), backend, offsets, forced)
+    algorithm = chosen.algorithm if chosen else "reduce"
+    return Halves(Pass(algorithm, tuple(part), "the blocks that overlapping windows share"), rest)
 
 
 def _cut(windows: tuple[Window, ...], backend: Backend) -> Halves | None:
@@ -159,4 +166,5 @@ def _cut(windows: tuple[Window, ...], backend: Backend) -> Halves | None:
             part[axis] = Window.sliding(window.length, count, size, size).clipped()
             rest[axis] = Window.sliding(count, 1, count, count)
         taps *= part[axis].size
-    return (tuple(part), rest) if any(window.pooled for window in rest) else None
+    step = Pass("reduce", tuple(part), "few long windows, split to occupy every thread")
+    return Halves(step, rest) if any(window.pooled for window in rest) else None

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from flashpool.backend import Backend, Launch
 from flashpool.stages import Stage
+from flashpool.trace import ceil_div, stepping_back
 
 
 class Slabs(NamedTuple):
@@ -18,8 +19,8 @@ class Slabs(NamedTuple):
     size: int = 1
 
     def starts(self) -> list[int]:
-        """The last slab steps back to end with the planes."""
-        return [min(at, self.total - self.size) for at in range(0, self.total, self.size)]
+        numbers = range(ceil_div(self.total, self.size))
+        return [stepping_back(number, self.size, self.total) for number in numbers]
 
 
 class Program:
@@ -36,6 +37,7 @@ class Program:
         """The steps are in bytes: from one plane of the source to the next, and by slab."""
         self._stages, self._backend, self._slabs = stages, backend, slabs
         self._source_step, self._saved_step = source_step, saved_step
+        self._starts = slabs.starts()
         self._steps: list[tuple[Stage, Launch]] | None = None
         self._only: Launch | None = None
 
@@ -51,7 +53,7 @@ class Program:
             return
         steps, plane = self._compile(), target.numel() // self._slabs.total
         scratch = [self._backend.allocate((s.elements,), (1,), s.dtype) for s, _ in steps[:-1]]
-        for number, first in enumerate(self._slabs.starts() if steps else ()):
+        for number, first in enumerate(self._starts if steps else ()):
             address = source.data_ptr() + first * self._source_step
             own = saved + number * self._saved_step
             for (stage, launch), result in zip(steps, [*scratch, target], strict=True):

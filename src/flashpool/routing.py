@@ -30,7 +30,7 @@ def route(pool: Pool, input: Tensor) -> Any:
         counts = pool.output_shape(input.shape, input.dtype)[-pool.rank :]
         return by_shard(partial(route, pool), counts, input)
     input = input.float() if _autocasts(pool, input) else input
-    if run := direct(pool, input):
+    if run := _runner(pool, input):
         return run(input)
     trains = input.requires_grad and torch.is_grad_enabled()
     if needs_torch(input):
@@ -46,10 +46,12 @@ def route(pool: Pool, input: Tensor) -> Any:
 
 def direct(pool: Pool, input: Tensor) -> Runner | None:
     """What takes the call straight to the kernels, unless something else must see it first."""
-    if not (is_plain(input) and input.device.type in DEVICE_TYPES):
-        return None
     check_strided(input)
-    if _autocasts(pool, input):
+    return None if _autocasts(pool, input) else _runner(pool, input)
+
+
+def _runner(pool: Pool, input: Tensor) -> Runner | None:
+    if not (is_plain(input) and input.device.type in DEVICE_TYPES):
         return None
     trains = input.requires_grad and torch.is_grad_enabled()
     return runner(schedule_for(pool, input, trains), trains)

@@ -56,11 +56,8 @@ class Stager:
 
     @property
     def saved_dtype(self) -> torch.dtype | None:
-        if not self.saves or self.pool.reduction in ("sum", "avg"):
-            return None
-        if not self.pool.extreme:
-            return widened(self.dtype)
-        return offset_dtype(max(prod(w.size for w in step.windows) for step in self.passes))
+        taps = max(prod(window.size for window in step.windows) for step in self.passes)
+        return saved_dtype(self.pool, self.dtype, taps) if self.saves else None
 
     @property
     def saved_starts(self) -> list[int]:
@@ -179,10 +176,12 @@ class Stager:
         return Stage(kernel, job.writes, elements, saved_at, sparse, request)
 
 
-def offset_dtype(taps: int) -> torch.dtype:
-    """With room for one more label, which means no tap."""
+def saved_dtype(pool: Pool, dtype: torch.dtype, taps: int = 1) -> torch.dtype | None:
+    """Of what a forward keeps for each output. Offsets have room for a label that means no tap."""
+    if not pool.extreme:
+        return widened(dtype) if pool.reduction == "lp" else None
     kinds = (torch.uint8, torch.int16, torch.int32, torch.int64)
-    return next(dtype for dtype in kinds if taps <= torch.iinfo(dtype).max)
+    return next(kind for kind in kinds if taps <= torch.iinfo(kind).max)
 
 
 def _streaming(width: int) -> Threads:

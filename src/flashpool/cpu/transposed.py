@@ -16,7 +16,7 @@ from flashpool.kernels.gradients import Runs
 from flashpool.kernels.jobs import Job, JobKernel
 from flashpool.kernels.reductions import Indexed
 from flashpool.layout import dense_strides
-from flashpool.trace import Machine, Number, Pointer, Value, ceil_div, minimum
+from flashpool.trace import Machine, Number, Pointer, Value, ceil_div, stepping_back
 from flashpool.windows import Window
 
 SCRATCH_BYTES = 512 << 10  # for a thread's planes of the source and of the target together
@@ -40,7 +40,7 @@ class Transposed(JobKernel):
     def work(self, machine: Machine, item: list[Number]) -> None:
         assert isinstance(machine, LlvmMachine)
         job = self.job
-        first = minimum(item[0] * self.lanes, job.windows[0].count - self.lanes)
+        first = stepping_back(item[0], self.lanes, job.windows[0].count)
         read, written = {"source": job.reads}, {"target": job.writes}
         if job.saved and (not isinstance(job, Indexed) or job.keeps):
             (read if job.backward else written)["saved"] = job.saved
@@ -71,8 +71,8 @@ class Transposed(JobKernel):
         side, (_, *plane), stride = self.square, view.extents, view.strides[0]
         positions, ahead = prod(plane), self.lanes * stride
         for group, block in machine.loops([self.lanes // side, ceil_div(positions, side)]):
-            lane, at = group * side, block * side
-            at = minimum(at, positions - side) if self.whole[which] else at
+            lane = group * side
+            at = stepping_back(block, side, positions) if self.whole[which] else block * side
             inside = self.whole[which] or machine.inside(at, side, positions)
             corner = (first + lane) * stride + at
             yield (

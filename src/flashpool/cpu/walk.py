@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from flashpool.kernels.access import Access
 from flashpool.kernels.reduce import ByWindow, tree
-from flashpool.trace import Machine, Number, State, Variable, dot, minimum
+from flashpool.trace import Machine, Number, State, dot
 
 
 @dataclass(frozen=True)
@@ -38,31 +37,12 @@ class Walk(ByWindow):
             def trip(tap: Number) -> State:
                 return tree(job, [one(tap + each) for each in range(unroll)])
 
-            step, state = lanes * unroll, Variable(job.nothing(machine, width))
+            def rest(tap: Number) -> State:
+                return one(tap, lanes == 1 or machine.inside(tap, lanes, stop))
+
+            step, nothing = lanes * unroll, job.nothing(machine, width)
             end = stop - ((stop - first) & (step - 1)) if step > 1 else stop
-            self._loop(machine, state, first, end, step, trip, self.blocks[axis])
-            for tap in machine.range(end, stop, lanes) if step > 1 else ():
-                rest = one(tap, lanes == 1 or machine.inside(tap, lanes, stop))
-                state.set(job.combine(state.get(), rest))
-            return state.get()
+            state = self.loop(machine, nothing, (first, end, step), trip, self.blocks[axis])
+            return self.loop(machine, state, (end, stop, lanes), rest) if step > 1 else state
 
         return across([], [], True)
-
-    def _loop(
-        self,
-        machine: Machine,
-        state: Variable,
-        start: Number,
-        stop: Number,
-        step: int,
-        body: Callable[[Number], State],
-        block: Number = 0,
-    ) -> None:
-        for at in machine.range(start, stop, step if block == 0 else block):
-            if block == 0:
-                part = body(at)
-            else:
-                inner = Variable(self.job.nothing(machine, self.width))
-                self._loop(machine, inner, at, minimum(at + block, stop), step, body)
-                part = inner.get()
-            state.set(self.job.combine(state.get(), part))

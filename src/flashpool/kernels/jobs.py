@@ -25,7 +25,7 @@ from flashpool.trace import (
     State,
     Value,
     dot,
-    minimum,
+    stepping_back,
 )
 from flashpool.windows import Window
 
@@ -159,8 +159,8 @@ class JobKernel(Kernel):
 
     def first_lane(self, number: Number, lanes: int) -> Number:
         """Where a vector starts in a row of the target."""
-        first, length = number * lanes, self.job.target.extents[-1]
-        return minimum(first, length - lanes) if self.steps_back else first
+        length = self.job.target.extents[-1]
+        return stepping_back(number, lanes, length) if self.steps_back else number * lanes
 
     def in_row(self, machine: Machine, first: Number, lanes: int) -> Number:
         return self.steps_back or machine.inside(first, lanes, self.job.target.extents[-1])

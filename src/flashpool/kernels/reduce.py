@@ -26,6 +26,9 @@ from flashpool.trace import (
     within,
 )
 
+Bounds = tuple[Number, Number, Number]  # of a loop: start, stop and step
+Body = Callable[[Number], State]
+
 
 @dataclass(frozen=True)
 class ByWindow(JobKernel):
@@ -58,6 +61,20 @@ class ByWindow(JobKernel):
             value = op(value, machine.exchange(value, bit))
         return value
 
+    def loop(
+        self, machine: Machine, state: State, bounds: Bounds, body: Body, block: Number = 0
+    ) -> State:
+        """The state combined with each trip's. A `block` of positions gets a partial result."""
+        job, total, (start, stop, step) = self.job, Variable(state), bounds
+        for at in machine.range(start, stop, step if block == 0 else block):
+            if block == 0:
+                part = body(at)
+            else:
+                nothing = job.nothing(machine, self.width)
+                part = self.loop(machine, nothing, (at, minimum(at + block, stop), step), body)
+            total.set(job.combine(total.get(), part))
+        return total.get()
+
     @abstractmethod
     def fold(self, machine: Machine, item: list[Number]) -> State:
         """This thread's share of the loads, combined in order."""
@@ -81,20 +98,9 @@ class Reduce(ByWindow):
             numbers = [number for number in numbers if (number < total) is not False]
             return tree(job, [self._load(machine, item, number) for number in numbers])
 
-        def loop(start: Number, stop: Number, step: Number, body: Callable[..., State]) -> State:
-            state = Variable(nothing)
-            for first in machine.range(start, stop, step):
-                state.set(job.combine(state.get(), body(first)))
-            return state.get()
-
-        def block(start: Number, stop: Number) -> State:
-            return loop(start, stop, group * self.unroll, trip)
-
         if not isinstance(total, Value) and total <= group * self.unroll:
             return job.combine(nothing, trip(0)) if job.saved else trip(0)
-        if self.block == 0:
-            return block(0, total)
-        return loop(0, total, self.block, lambda at: block(at, minimum(at + self.block, total)))
+        return self.loop(machine, nothing, (0, total, group * self.unroll), trip, self.block)
 
     def _load(self, machine: Machine, item: list[Number], number: Number) -> State:
         job, width = self.job, self.width
@@ -123,7 +129,7 @@ class Reduce(ByWindow):
                 wanted.append(within(position + (width - 1), room + (width - 1)))
             else:
                 wanted.append(machine.inside(position, width if last else 1, room))
-        (value,) = job.load(Access(machine, [origin, offset], width, every(*wanted), self.ahead[0]))
+        (value,) = job.load(Access(machine, [origin, offset], width, every(*wanted)))
         return job.enter((where(mask, value, job.neutral),), (), dot(taps, job.place_values))
 
 

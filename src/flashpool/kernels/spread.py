@@ -19,6 +19,7 @@ from flashpool.trace import (
     is_one,
     maximum,
     minimum,
+    stepping_back,
     unravel,
     where,
     within,
@@ -46,7 +47,7 @@ class Spread(JobKernel):
         job, width, (extents, strides) = self.job, self.width, self.job.target
         item[-1] = self.first_lane(item[-1], width)
         if self.planes > 1:
-            item[0] = minimum(item[0] * self.planes, extents[0] - self.planes)
+            item[0] = stepping_back(item[0], self.planes, extents[0])
         totals = [Variable(job.nothing(machine, width)) for _ in range(self.planes)]
         if self.slab == 0:
             first, inside = dot(item, strides), self.in_row(machine, item[-1], width)

@@ -12,7 +12,7 @@ from flashpool.kernels.jobs import Job, JobKernel
 from flashpool.kernels.patch import Coordinates, Patch
 from flashpool.kernels.reductions import Linear
 from flashpool.kernels.stencil import Sources, Stencil
-from flashpool.trace import Machine, Number, State, ceil_div, every, minimum
+from flashpool.trace import Machine, Number, State, ceil_div, every, stepping_back
 from flashpool.windows import Window
 
 
@@ -76,9 +76,8 @@ class Tile(JobKernel):
         ]
 
     def first_period(self, axis: int, number: Number) -> Number:
-        size = self._sizes()[axis]
-        back = self.edges[axis].steps_back
-        return minimum(number * size, self._totals()[axis] - size) if back else number * size
+        size, total = self._sizes()[axis], self._totals()[axis]
+        return stepping_back(number, size, total) if self.edges[axis].steps_back else number * size
 
     def _owns(self, item: list[Number], row: Coordinates) -> Number:
         """A sum rounds by its place in the patch, so of two that overlap only one may store it."""

@@ -142,6 +142,11 @@ def ceil_div(dividend: Number, divisor: Number) -> Number:
     return (dividend + (divisor - 1)) // divisor
 
 
+def stepping_back(number: Number, size: Number, total: Number) -> Number:
+    """Where a piece of this size starts, if the last overlaps its neighbour to end with `total`."""
+    return minimum(number * size, total - size)
+
+
 def ceil_power(number: int) -> int:
     """The least power of two that is no smaller."""
     return 1 << (number - 1).bit_length()
