@@ -216,10 +216,11 @@ def test_forward_and_backward_replay_in_a_cuda_graph():
 
 
 @needs_gpu
-def test_an_index_out_of_range_is_an_assertion_on_the_gpu():
+@pytest.mark.parametrize("rows", [1, 1 << 20])
+def test_an_index_out_of_range_is_an_assertion_on_the_gpu(rows):
     result = python(
         "import torch, flashpool\n"
-        "indices = torch.tensor([[0, 2**32 + 1]], device='cuda')\n"
-        "flashpool.max_unpool1d(torch.ones(1, 2, device='cuda'), indices, 2).cpu()"
+        f"indices = torch.tensor([[0, 2**32 + 1]], device='cuda').repeat({rows}, 1)\n"
+        "flashpool.max_unpool1d(indices.float(), indices, 2).cpu()"
     )
     assert "device-side assert" in result.stderr

@@ -79,8 +79,10 @@ def test_every_kernel_cross_compiles(gpu, monkeypatch):
 
     kernels, backend = one_of_each_kernel(), backends.backend_for(GPU)
     monkeypatch.setattr(backend, "prepare", lambda kernel: kernels.setdefault(kernel, kernel))
-    shapes = (2, 8, 4), (9,), ((3,), (2,), (0,))
-    Unpooling(*shapes, True, torch.float16, torch.int64, backend)
+    for batch in (2, 1 << 20):
+        Unpooling(
+            (batch, 8, 4), (9,), ((3,), (2,), (0,)), True, torch.float16, torch.int64, backend
+        )
     kinds = {type(kernel).__name__ for kernel in kernels.values()}
     assert kinds >= {
         "Tile",
@@ -92,6 +94,7 @@ def test_every_kernel_cross_compiles(gpu, monkeypatch):
         "FoldBorders",
         "Contest",
         "IfNeeded",
+        "Place",
     }
     for kernel in kernels.values():
         assert compile_kernel(kernel.template()[0], gpu)[0].kernel

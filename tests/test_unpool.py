@@ -8,6 +8,15 @@ from calls import FLOATS, LAYOUTS, laid_out
 import flashpool as fp
 
 
+@pytest.fixture(params=["shortcut", "table"])
+def either_path(request, target, monkeypatch):
+    """A GPU takes its shortcut only for large outputs."""
+    if request.param == "shortcut":
+        if target.name == "cpu":
+            pytest.skip("a CPU has one path")
+        monkeypatch.setattr("flashpool.gpu.unpool.SHORTCUT_FROM", 0)
+
+
 def expected_of(input, indices, upstream, rank):
     """One assignment after the other."""
     values, named = (
@@ -27,6 +36,7 @@ def expected_of(input, indices, upstream, rank):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.usefixtures("either_path")
 def test_the_last_of_equal_indices_wins_and_alone_gets_the_gradient(target, seed):
     rng, rank = random.Random(seed), seed % 3 + 1
     shape = rng.choice([(2, 3), (1, 40), (5,)]) + tuple(rng.choice([3, 4]) for _ in range(rank))
@@ -46,6 +56,7 @@ def test_the_last_of_equal_indices_wins_and_alone_gets_the_gradient(target, seed
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
 @pytest.mark.parametrize("stray", [-1, 0, 62])
 @pytest.mark.parametrize("window", [(2, 2), (3, 2), (3, 1)])
+@pytest.mark.usefixtures("either_path")
 def test_indices_of_a_pool_but_for_one(target, layout, stray, window):
     plane = laid_out(torch.randn(2, 4, 7, 9, device=target.device), layout, None)
     input, indices = F.max_pool2d(plane, *window, return_indices=True)
@@ -55,6 +66,15 @@ def test_indices_of_a_pool_but_for_one(target, layout, stray, window):
     actual = output, *torch.autograd.grad(output, input, plane)
     for ours, theirs in zip(actual, expected_of(input, indices, plane, 2), strict=True):
         assert torch.equal(ours.cpu().flatten(), theirs)
+
+
+def test_a_repeated_call_still_checks_its_indices(cpu):
+    input, indices = torch.ones(1, 2), torch.tensor([[0, 3]])
+    assert fp.max_unpool1d(input, indices, 2).tolist() == [[1, 0, 0, 1]]
+    assert fp.max_unpool1d(input, indices.flip(1) // 2, 2).tolist() == [[1, 1, 0, 0]]
+    with pytest.raises(fp.PoolError, match="indices must have the input's shape"):
+        fp.max_unpool1d(input, indices[:, :1], 2)
+    assert fp.max_unpool1d(input.requires_grad_(), indices, 2).requires_grad
 
 
 def test_it_undoes_a_pool_as_torch_does(target):

@@ -15,7 +15,7 @@ from flashpool.kernels.fold import FoldBorders
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Sparse
-from flashpool.kernels.unpool import Shortcut, Unpool, Unpooler
+from flashpool.kernels.unpool import FindShortcut, Unpool, Unpooler
 from flashpool.windows import Window
 
 ALIGNMENT = 16  # bytes; fresh tensors have at least this
@@ -92,7 +92,7 @@ class Backend(ABC):
     def slide(self, job: Job, alignment: int) -> Kernel: ...
 
     @abstractmethod
-    def unpooler(self, unpool: Unpool, wide: bool, shortcut: Shortcut | None) -> Unpooler: ...
+    def unpooler(self, unpool: Unpool, wide: bool, find_shortcut: FindShortcut) -> Unpooler: ...
 
     @abstractmethod
     def row_width(self, length: int, dtype: torch.dtype) -> int:

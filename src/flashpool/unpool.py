@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 from typing import Any
@@ -15,12 +15,14 @@ from flashpool import backend as backends
 from flashpool.arguments import INDEX_DTYPES, Size, integers, strides
 from flashpool.arrays import from_array
 from flashpool.backend import DEVICE_TYPES
+from flashpool.eager import Runner
 from flashpool.entry import Function, is_proxied, publish
 from flashpool.errors import PoolError, in_context
 from flashpool.kernels.unpool import blank_index
 from flashpool.layout import is_channels_last
 from flashpool.plain import is_bare, is_plain
 from flashpool.pool import FLOATS
+from flashpool.repeats import repeatable
 from flashpool.routing import autocasts, check_strided
 from flashpool.sharded import by_shard, is_sharded
 from flashpool.unpooling import Geometry, Unpooling, unpooling_for
@@ -43,10 +45,8 @@ def max_unpool(
         return to_array(
             max_unpool(rank, tensor, indices, kernel_size, stride, padding, output_size)
         )
-    _check(rank, input, indices)
-    size = integers("kernel_size", kernel_size, rank)
-    geometry = size, strides(stride, size), integers("padding", padding, rank, least=0)
-    lengths = _lengths(input.shape[-rank:], *geometry, output_size)
+    lengths, geometry = _parse(rank, input, kernel_size, stride, padding, output_size)
+    _check_indices(input, indices)
     if is_sharded(input):
         return by_shard(partial(_unpool, lengths, geometry), lengths, input, indices)
     input = input.float() if autocasts(input, "unpool", rank) else input
@@ -56,23 +56,52 @@ def max_unpool(
 def unpooling(name: str, rank: int) -> Function[...]:
     axes = [None] * rank  # as in `entry.pooling`
 
-    def function(input: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_proxied(input):
-            return handle_torch_function(function, (input,), input, *args, **kwargs)
+    def prepare(
+        input: Tensor, index_dtype: torch.dtype, *args: Any, **kwargs: Any
+    ) -> Runner | None:
+        parsed = _parse(len(axes), input, *args, **kwargs)
+        if index_dtype not in INDEX_DTYPES or autocasts(input, "unpool", len(axes)):
+            return None
+        run = _direct(*parsed, input, index_dtype)
+        return run and (lambda _: run)
+
+    # The indices cannot be part of a key, so a repeated call finds what to do with them.
+    known = repeatable(lambda *_, **__: None, prepare)
+
+    def function(input: Any, indices: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            return max_unpool(len(axes), input, *args, **kwargs)
+            if type(indices) is Tensor and (run := known(input, indices.dtype, *args, **kwargs)):
+                _check_indices(input, indices)
+                return run(input, indices)
+            if is_proxied(input):
+                return handle_torch_function(function, (input,), input, indices, *args, **kwargs)
+            return max_unpool(len(axes), input, indices, *args, **kwargs)
         except (PoolError, TypeError) as error:
             raise in_context(name, error) from None
 
     return publish(function, name, max_unpool)
 
 
-def _check(rank: int, input: Tensor, indices: Tensor) -> None:
+def _parse(
+    rank: int,
+    input: Tensor,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    output_size: Sequence[int] | None = None,
+) -> tuple[tuple[int, ...], Geometry]:
+    """The output's lengths, and the windows."""
     check_strided(input)
     if input.dim() not in (rank + 1, rank + 2):
         raise PoolError(f"input must have {rank + 1} or {rank + 2} dimensions, got {input.dim()}")
     if input.dtype not in FLOATS:
         raise PoolError(f"input dtype must be a float of 16 bits or more, got {input.dtype}")
+    size = integers("kernel_size", kernel_size, rank)
+    geometry = size, strides(stride, size), integers("padding", padding, rank, least=0)
+    return _lengths(input.shape[-rank:], *geometry, output_size), geometry
+
+
+def _check_indices(input: Tensor, indices: Tensor) -> None:
     if indices.dtype not in INDEX_DTYPES:
         raise PoolError(f"indices dtype must be one of {INDEX_DTYPES}, got {indices.dtype}")
     if indices.device != input.device:
@@ -109,15 +138,23 @@ def _lengths(
 
 
 def _unpool(lengths: tuple[int, ...], geometry: Geometry, input: Tensor, indices: Tensor) -> Tensor:
-    ours = input.device.type in DEVICE_TYPES and is_plain(input) and is_plain(indices)
+    run = _direct(lengths, geometry, input, indices.dtype) if is_plain(indices) else None
+    return run(input, indices) if run else _decomposed(lengths, input, indices)
+
+
+def _direct(
+    lengths: tuple[int, ...], geometry: Geometry, input: Tensor, index_dtype: torch.dtype
+) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """What takes the call straight to the kernels, if anything may."""
+    ours = input.device.type in DEVICE_TYPES and is_plain(input)
     if not (ours and input.numel() and prod(lengths)):
-        return _decomposed(lengths, input, indices)
+        return None
     shape, last = tuple(input.shape), is_channels_last(input.shape, input.stride(), len(lengths))
-    described = geometry, last, input.dtype, indices.dtype, backends.backend_for(input.device)
+    described = geometry, last, input.dtype, index_dtype, backends.backend_for(input.device)
     unpooling = unpooling_for(shape, lengths, *described)
     if input.requires_grad and torch.is_grad_enabled():
-        return _Differentiable.apply(unpooling, input, indices)
-    return unpooling.forward(input, indices)[0]
+        return partial(_Differentiable.apply, unpooling)
+    return lambda input, indices: unpooling.forward(input, indices)[0]
 
 
 def _decomposed(lengths: Sequence[int], input: Tensor, indices: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import product
 from math import prod
 
@@ -53,21 +53,21 @@ class Unpooling:
         sizes = Runtime(slabs), Runtime(inputs // slabs), Runtime(outputs // slabs)
         channels = Runtime(inner) if inner > 1 else 1
         unpool = Unpool(*sizes, channels, _MOVED_AS[dtype.itemsize], index_dtype)
-        shortcut = _shortcut(self, geometry, index_dtype)
+        shortcut = partial(_shortcut, self, geometry, index_dtype)
+        self._rule = f"indices must be -1 or below {prod(lengths)}, the size of an output plane"
         self._kernels = backend.unpooler(unpool, max(inputs, outputs) >= NARROW, shortcut)
 
     def forward(self, input: Tensor, indices: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         """The output, and what backward needs: first of all, indices that give that output."""
-        backend, plane = self.backend, prod(self.lengths)
+        backend = self.backend
         output = backend.allocate(self.output_shape, self.output_strides, self.dtype)
         operands = dense(backend, input, self.strides), dense(backend, indices, self.strides)
-        wrong, saved = self._kernels.forward(*operands, output)
-        message = f"indices must be -1 or below {plane}, the size of an output plane"
+        in_range, saved = self._kernels.forward(*operands, output)
         if input.is_cuda:
-            torch._assert_async(wrong == 0, message)  # asking would wait for the device
-        elif wrong:
+            torch._assert_async(in_range, self._rule)  # asking would wait for the device
+        elif not in_range:
             flat = indices.long()
-            raise PoolError(f"{message}, got some from {flat.min()} to {flat.max()}")
+            raise PoolError(f"{self._rule}, got some from {flat.min()} to {flat.max()}")
         return output, saved
 
     def backward(self, gradient: Tensor, indices: Tensor, *saved: Tensor) -> Tensor:

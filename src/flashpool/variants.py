@@ -29,7 +29,7 @@ class FromIndices(Schedule):
         return [self.stager.relabel(in_plane, self._reports_strays)] if self.stager else []
 
     def offsets(self, indices: Tensor, strays: int = 0) -> Tensor | None:
-        """`strays` is the address of an int32 to set if an index lies outside its window."""
+        """`strays` is the address of an int32 to zero if an index lies outside its window."""
         if (offsets := self.new_saved()) is not None:
             self._relabel(dense(self.backend, indices, self.output_strides), offsets, strays)
         return offsets

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flashpool.backend import Backend, Launch
-from flashpool.kernels.unpool import Shortcut, Unpool, Unpooler, UnpoolKernel, raise_flag
+from flashpool.kernels.unpool import FindShortcut, Unpool, Unpooler, UnpoolKernel, lower_flag
 from flashpool.trace import Machine, Number, Value, ceil_div, minimum
 
 _CHANNELS = 64  # side by side in one thread, which keeps threads off each other's cache lines
@@ -38,13 +38,13 @@ class InOrder(UnpoolKernel):
 
 @dataclass(frozen=True)
 class Deposit(InOrder):
-    """Writes into zeros, and sets the saved operand if an index is out of range."""
+    """Writes into zeros, and zeroes the saved operand if an index is out of range."""
 
     def work(self, machine: Machine, item: list[Number]) -> None:
         target = self.large(machine, "target", item[0], self.unpool.dtype)
         for at, place, exists, wrong in self.inputs(machine, item, backwards=False):
             (target + place).store((self.small(machine, "source", item[0]) + at).load(1), exists)
-            raise_flag(machine.pointer("saved", torch.int32), wrong)
+            lower_flag(machine.pointer("saved", torch.int32), wrong)
 
 
 @dataclass(frozen=True)
@@ -63,41 +63,21 @@ class Withdraw(InOrder):
             (self.small(machine, "target", item[0]) + at).store(gradient)
 
 
-@dataclass(frozen=True)
-class Fetch(InOrder):
-    """The backward, where no two indices are equal."""
-
-    def work(self, machine: Machine, item: list[Number]) -> None:
-        source = self.large(machine, "source", item[0], self.unpool.dtype)
-        for at, place, exists, _ in self.inputs(machine, item, backwards=False):
-            (self.small(machine, "target", item[0]) + at).store((source + place).load(1, exists))
-
-
-def unpooler(backend: Backend, unpool: Unpool, wide: bool, shortcut: Shortcut | None) -> Unpooler:
+def unpooler(backend: Backend, unpool: Unpool, wide: bool, find_shortcut: FindShortcut) -> Unpooler:
     @cache
     def launch(kind: type[InOrder]) -> Launch:
         return backend.prepare(kind(unpool, wide=wide))
 
-    def zeros(count: int, dtype: torch.dtype) -> Tensor:
-        return backend.allocate((count,), (1,), dtype).zero_()
-
     def forward(
         input: Tensor, indices: Tensor, output: Tensor
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        flag = zeros(1, torch.int32)
-        if shortcut and not shortcut.rivals:
-            shortcut.run(input, indices, output, flag.data_ptr())
-            if not flag:
-                return flag, (indices,)
-        wrong = flag.zero_()
-        launch(Deposit)(
-            input.data_ptr(), output.zero_().data_ptr(), wrong.data_ptr(), indices.data_ptr()
-        )
-        return wrong, (indices, wrong)
+        in_range = backend.allocate((), (), torch.int32).fill_(1)
+        operands = input, output.zero_(), in_range, indices
+        launch(Deposit)(*map(Tensor.data_ptr, operands))
+        return in_range, (indices,)
 
-    def backward(gradient: Tensor, result: Tensor, indices: Tensor, *deposited: Tensor) -> None:
-        marks = zeros(unpool.slabs * unpool.outputs if deposited else 0, torch.uint8)
-        kind = Withdraw if deposited else Fetch
-        launch(kind)(gradient.data_ptr(), result.data_ptr(), marks.data_ptr(), indices.data_ptr())
+    def backward(gradient: Tensor, result: Tensor, indices: Tensor) -> None:
+        marks = backend.allocate((unpool.slabs * unpool.outputs,), (1,), torch.uint8).zero_()
+        launch(Withdraw)(*map(Tensor.data_ptr, (gradient, result, marks, indices)))
 
     return Unpooler(forward, backward)

@@ -1,8 +1,8 @@
 """Unpooling. Each output learns which input owns it, the last that names it, and then reads that.
 
-An owner is one more than an input's place in its slab, so that a table of zeros has no owners.
-The table costs more than the unpooling, so it is filled only if a shortcut has failed. The host
-never asks whether it has: the kernels look at a flag, and otherwise end at once.
+An owner is an input's place in its slab, or -1. The table of owners costs more than the unpooling,
+so where there is a shortcut it is filled only if that has failed. The host never asks whether it
+has: the kernels look at a flag, and otherwise end at once.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from flashpool.backend import Backend
 from flashpool.gpu.machine import TritonMachine
 from flashpool.kernels.base import Kernel, Runtime, Threads
 from flashpool.kernels.unpool import (
-    Shortcut,
+    FindShortcut,
     Unpool,
     Unpooler,
     UnpoolKernel,
     blank_index,
-    raise_flag,
+    lower_flag,
 )
 from flashpool.trace import (
     Machine,
@@ -30,6 +30,7 @@ from flashpool.trace import (
     Pointer,
     Value,
     ceil_div,
+    every,
     minimum,
     unravel,
     where,
@@ -37,7 +38,8 @@ from flashpool.trace import (
 )
 
 # The saved operand holds two flags and then the table, at these elements of the owners' type.
-_NEEDED, _WRONG, _TABLE = 0, 1, 4
+_SHORTCUT_HOLDS, _IN_RANGE, _TABLE = 0, 1, 4
+SHORTCUT_FROM = 1 << 20  # outputs; for fewer, its further launches cost more than the table
 _THREADS = 1 << 18  # enough to fill a GPU, and few enough to start and end in microseconds
 
 
@@ -56,7 +58,7 @@ class ByInput(UnpoolKernel):
         first, inner = item[1] * self.width, self.unpool.inner
         inputs = machine.ramp(first, self.width)
         channel = divmod(inputs, inner)[1] if inner != 1 else 0
-        return inputs + 1, *self.named(machine, item[0], first, self.width, channel)
+        return inputs, *self.named(machine, item[0], first, self.width, channel)
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Contest(ByInput):
 @dataclass(frozen=True)
 class Clear(ByOutput):
     def work(self, machine: Machine, item: list[Number]) -> None:
-        nobody = machine.constant(0, machine.index, self.width)
+        nobody = machine.constant(-1, machine.index, self.width)
         (self.owners(machine, item[0]) + item[1] * self.width).store(nobody)
 
 
@@ -98,7 +100,7 @@ class Claim(ByInput):
         assert isinstance(machine, TritonMachine)
         owner, place, exists, wrong = self.claims(machine, item)
         machine.scatter_max(self.owners(machine, item[0]), place, owner, exists)
-        raise_flag(machine.pointer("saved", machine.index) + _WRONG, wrong)
+        lower_flag(machine.pointer("saved", machine.index) + _IN_RANGE, wrong)
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class Place(ByOutput):
     def work(self, machine: Machine, item: list[Number]) -> None:
         slab, first = item[0], item[1] * self.width
         owner = (self.owners(machine, slab) + first).load(self.width)
-        value = self.small(machine, "source", slab).gather(owner - 1, owner > 0)
+        value = self.small(machine, "source", slab).gather(owner, owner >= 0)
         (self.large(machine, "target", slab, self.unpool.dtype) + first).store(value)
 
 
@@ -116,13 +118,15 @@ class Place(ByOutput):
 class Reclaim(ByInput):
     """The backward: an input gets the gradient of the output that it owns."""
 
+    after_shortcut: bool
+
     def work(self, machine: Machine, item: list[Number]) -> None:
         owner, place, exists, _ = self.claims(machine, item)
-        rivals = _table_is_needed(machine)
-        owns = self.owners(machine, item[0]).gather(place, exists & rivals).equals(owner) | ~rivals
+        rivals = not self.after_shortcut or _table_is_needed(machine)
+        rival = self.owners(machine, item[0]).gather(place, every(exists, rivals))
         gradient = self.large(machine, "source", item[0], self.unpool.dtype).gather(place, exists)
         target = self.small(machine, "target", item[0]) + item[1] * self.width
-        target.store(where(owns, gradient, 0))
+        target.store(where(every(rivals, rival.differs(owner)), 0, gradient))
 
 
 @dataclass(frozen=True)
@@ -146,24 +150,33 @@ class IfNeeded(Kernel):
 
 
 def _table_is_needed(machine: Machine) -> Value:
-    return (machine.pointer("saved", machine.index) + _NEEDED).load(1).differs(0)
+    return (machine.pointer("saved", machine.index) + _SHORTCUT_HOLDS).load(1).equals(0)
 
 
-def unpooler(backend: Backend, unpool: Unpool, wide: bool, shortcut: Shortcut | None) -> Unpooler:
+def unpooler(backend: Backend, unpool: Unpool, wide: bool, find_shortcut: FindShortcut) -> Unpooler:
     dtype, elements = torch.int64 if wide else torch.int32, unpool.slabs * unpool.outputs
+    shortcut = find_shortcut() if elements >= SHORTCUT_FROM else None
     if rivals := tuple(Runtime(n * unpool.inner) for n in (shortcut.rivals if shortcut else ())):
         contest = backend.prepare(Contest(unpool, 1, rivals, wide=wide, threads=Threads(depth=2)))
         unpool = replace(unpool, index_dtype=dtype)
     few = backend.row_width(unpool.inputs, torch.int64)
     many = backend.row_width(unpool.outputs, dtype)
-    clear, claim, place = (
-        backend.prepare(IfNeeded(kernel, wide=wide))
-        for kernel in (Clear(unpool, many), Claim(unpool, few), Place(unpool, many))
+    kernels = Claim(unpool, few), Place(unpool, many), Clear(unpool, many)
+    claim, place, *clear = (
+        backend.prepare(replace(kernel, wide=wide))
+        for kernel in (map(IfNeeded, kernels) if shortcut else kernels[:2])
     )
-    reclaim = backend.prepare(Reclaim(unpool, few, wide=wide, threads=Threads(depth=2)))
+    reclaiming = Reclaim(unpool, few, bool(shortcut), wide=wide, threads=Threads(depth=2))
+    reclaim = backend.prepare(reclaiming)
+
+    def new_table(flag: Tensor | int = -1) -> Tensor:
+        """Only a table that no kernel is to clear starts without owners."""
+        table = backend.allocate((_TABLE + elements,), (1,), dtype)
+        (table[:_TABLE] if shortcut else table).fill_(flag)
+        return table
 
     def fill(table: Tensor, indices: Tensor) -> None:
-        for launch in (clear, claim):
+        for launch in (*clear, claim):
             launch(0, 0, table.data_ptr(), indices.data_ptr())
 
     def forward(
@@ -172,19 +185,17 @@ def unpooler(backend: Backend, unpool: Unpool, wide: bool, shortcut: Shortcut | 
         if rivals:
             given, indices = indices, backend.allocate(tuple(input.shape), input.stride(), dtype)
             contest(0, indices.data_ptr(), 0, given.data_ptr())
-        table = backend.allocate((_TABLE + elements,), (1,), dtype)
-        flags = table[:_TABLE].zero_()
+        table = new_table()
         if shortcut:
-            shortcut.run(input, indices, output, flags.data_ptr())
-        else:
-            flags[_NEEDED].fill_(1)
+            shortcut.run(input, indices, output, table.data_ptr())
         fill(table, indices)
         place(input.data_ptr(), output.data_ptr(), table.data_ptr(), 0)
-        return flags[_WRONG], (indices, flags.clone())
+        return table[_IN_RANGE], (indices, table[_SHORTCUT_HOLDS].clone()) if shortcut else (
+            indices,
+        )
 
-    def backward(gradient: Tensor, result: Tensor, indices: Tensor, flags: Tensor) -> None:
-        table = backend.allocate((_TABLE + elements,), (1,), dtype)
-        table[:_TABLE] = flags
+    def backward(gradient: Tensor, result: Tensor, indices: Tensor, *flag: Tensor) -> None:
+        table = new_table(*flag)
         fill(table, indices)
         reclaim(gradient.data_ptr(), result.data_ptr(), table.data_ptr(), indices.data_ptr())
 

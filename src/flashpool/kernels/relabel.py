@@ -9,7 +9,7 @@ import torch
 
 from flashpool.kernels.access import Access
 from flashpool.kernels.base import Kernel
-from flashpool.kernels.unpool import blank_index, raise_flag
+from flashpool.kernels.unpool import blank_index, lower_flag
 from flashpool.layout import dense_strides
 from flashpool.trace import Machine, Number, ceil_div, dot, every, maximum, unravel, where, within
 from flashpool.windows import Window
@@ -26,7 +26,7 @@ class Relabel(Kernel):
     saved: torch.dtype
     width: int
     ahead: int  # see `Access`
-    reports_strays: bool  # whether such an index, unless it is blank, also sets the saved operand
+    reports_strays: bool  # whether such an index, unless it is blank, also zeroes the saved operand
 
     def cost(self) -> int:
         return 4 * prod(window.count for window in self.windows)
@@ -70,7 +70,7 @@ class Relabel(Kernel):
         (machine.pointer("target", self.saved) + flat).store(label, inside)
         if self.reports_strays:
             stray = ~real & index.to(torch.int64).differs(blank_index(self.index_dtype))
-            raise_flag(machine.pointer("saved", torch.int32), every(inside, stray))
+            lower_flag(machine.pointer("saved", torch.int32), every(inside, stray))
 
 
 def _tap(window: Window, output: Number, position: Number) -> tuple[Number, Number]:

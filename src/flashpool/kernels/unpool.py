@@ -20,17 +20,20 @@ class Shortcut(NamedTuple):
     """Unpooling as a max pool's backward.
 
     `run(input, indices, output, flag)` is right if the indices differ and each lies in its own
-    window. If one does not, it sets the int32 at the address `flag`.
+    window. If one does not, it zeroes the int32 at the address `flag`.
     """
 
     run: Callable[[Tensor, Tensor, Tensor, int], object]
     rivals: tuple[int, ...]  # how many positions later the windows are that overlap an input's
 
 
+FindShortcut = Callable[[], Shortcut | None]
+
+
 class Unpooler(NamedTuple):
     """A back end's two directions, on dense tensors.
 
-    `forward(input, indices, output)` returns a flag that is set if an index is out of range, and
+    `forward(input, indices, output)` returns a flag that is 0 if an index is out of range, and
     what to save; `backward(gradient, result, *saved)` fills the input's gradient.
     """
 
@@ -84,10 +87,10 @@ def blank_index(dtype: torch.dtype) -> int:
     return -1 if dtype.is_signed else torch.iinfo(dtype).max
 
 
-def raise_flag(flag: Pointer, condition: Value) -> None:
-    """Stores 1 if the condition holds in any lane."""
+def lower_flag(flag: Pointer, condition: Value) -> None:
+    """Stores 0 if the condition holds in any lane."""
     machine = condition.machine
     while condition.width > 1:
         low, high = machine.halves(condition)
         condition = low | high
-    flag.store(machine.constant(1, flag.address.dtype), condition)
+    flag.store(machine.constant(0, flag.address.dtype), condition)
