@@ -29,6 +29,7 @@ from flashpool.trace import ceil_div
 from flashpool.windows import Window
 
 CACHED_SCHEDULES = 4096
+FUSE = True
 
 
 class Schedule:
@@ -99,9 +100,9 @@ class Schedule:
         )
         self.stager = stager
         self._indexed = (
-            bool(pool.index_dtype) and len(passes) == 1 and not (stager.borders or self.one_offset)
+            bool(pool.index_dtype) and (len(passes) == 1 or FUSE and self.backend.scratch_bytes is None) and not (stager.borders or self.one_offset)
         )
-        if stager.saved_dtype and (self._trains or not self._indexed):
+        if stager.saved_dtype and (self._trains or not self._indexed or len(passes) > 1):
             self._slab_saved = stager.saved_starts[-1] * stager.saved_dtype.itemsize
             self.saved_bytes = self._slab_saved * len(self._slabs.starts())
 
@@ -134,7 +135,7 @@ class Schedule:
         if self._indexed:
             inner = self.shape[1] if self.channels_last else 1
             plane = prod(self.shape[-self.pool.rank :])
-            return [self.stager.indexed(in_order, alignment, inner, plane, self._trains)]
+            return self.stager.indexed(self.stager.forward(in_order, alignment), inner, plane, self._trains)
         return self.stager.forward(in_order, alignment)
 
     def backward_stages(self) -> list[Stage]:

@@ -68,17 +68,18 @@ class Stager:
         ]
         return [0, *accumulate([*earlier, counts[-1]])]
 
-    def indexed(
-        self, strides: Sequence[int], alignment: int, inner: int, plane: int, keeps: bool
-    ) -> Stage:
-        """The one pass of a forward that also writes the indices; see `Indexed`."""
+    def indexed(self, stages: list[Stage], inner: int, plane: int, keeps: bool) -> list[Stage]:
+        """A forward whose last pass also writes the indices; see `Indexed`."""
         assert self.pool.index_dtype is not None
-        (step,) = self.passes
-        job = vars(self._job(0, *canonical(step.windows, strides)))
-        indexed = Indexed(
-            **job, indices=self.pool.index_dtype, inner=inner, plane=plane, keeps=keeps
-        )
-        return self.stage(0, step.algorithm, indexed, alignment)
+        *before, last = stages
+        number, starts = len(before), self.saved_starts
+        earlier = tuple(
+            (canonical(step.windows, dense_strides([w.length for w in step.windows]))[0], starts[number] - start)
+            for step, start in zip(self.passes[:number], starts, strict=False)
+        )[::-1]
+        algorithm, job, alignment = last.request
+        indexed = Indexed(**vars(job), indices=self.pool.index_dtype, inner=inner, plane=plane, keeps=keeps, earlier=earlier)
+        return [*before, self.stage(number, algorithm, indexed, alignment)]
 
     def forward(self, strides: Sequence[int], alignment: int) -> list[Stage]:
         stages = []

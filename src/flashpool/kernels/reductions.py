@@ -18,12 +18,15 @@ from flashpool.trace import (
     State,
     Value,
     dot,
+    every,
+    unravel,
+    within,
     is_one,
     maximum,
     minimum,
     where,
 )
-from flashpool.windows import follow
+from flashpool.windows import Window, follow
 
 
 def neutral_of(dtype: torch.dtype, greatest: bool) -> float:
@@ -117,12 +120,14 @@ class Extreme(Job):
 
 @dataclass(frozen=True)
 class Indexed(Extreme):
-    """The only pass of a call that returns indices, which it works out from the labels at once."""
+    """The last pass of a call that returns indices, which it works out from the labels at once."""
 
     indices: torch.dtype = torch.int64
     inner: int = 1  # elements from one position of a plane to the next, in a dense input
     plane: int = 1  # positions
     keeps: bool = True  # whether the labels are saved too
+    # Each pass before, the latest first, and how far its labels lie in front of this pass's.
+    earlier: tuple[tuple[tuple[Window, ...], int], ...] = ()
 
     @property
     def index_dtype(self) -> torch.dtype:
@@ -133,6 +138,14 @@ class Indexed(Extreme):
         machine, strides = value.machine, dense_strides(self.source.extents)
         winner, real = follow(self.windows, positions, label.to(machine.lane_index))
         flat = machine.lift(dot(winner, strides), machine.lane_index)
+        for windows, distance in self.earlier:
+            assert self.saved is not None
+            counts = [window.count for window in windows]
+            real = every(real, within(flat, prod(counts)))  # a spare lane's may be anywhere
+            labels = machine.pointer("saved", self.saved) + (0 - distance)
+            tap = labels.gather(flat, real).to(machine.lane_index)
+            winner, found = follow(windows, unravel(where(real, flat, 0), counts), tap)
+            flat, real = dot(winner, dense_strides([w.length for w in windows])), every(real, found)
         _, index = divmod(flat // self.inner, self.plane)
         return value, label, where(real, index, -1).broadcast(value.width)
 
