@@ -122,9 +122,33 @@ def padded_call(rng):
     return Call(name, shape, options, *draws, rng.getrandbits(30))
 
 
+def widely_padded_call(rng):
+    """Windows of any size, stride and dilation over padding that holds values."""
+    rank, block, axes = rng.choice([1, 2]), rng.choice([1, 1, 4]), []
+    for _ in range(rank):
+        size = rng.choice([2, 3, 5, 12, rng.randint(4, 50 // rank**2)])
+        gap = rng.choice([1, 1, 1, 2]) if block == 1 else 1
+        reach = (size - 1) * gap + 1
+        stride = rng.choice([1, 2, 3, size, size // 2, rng.randint(1, 20)])
+        pads = rng.choice([(reach // 2,) * 2, (rng.randrange(reach), rng.randrange(reach)), (0, 0)])
+        length = reach * block + rng.choice([0, rng.randint(0, 40), -reach * block % 8 + 8])
+        axes.append((length, size * block, stride * block, gap, tuple(n * block for n in pads)))
+        block = 1
+    lengths, *geometry = zip(*rng.sample(axes, rank))
+    options = dict(zip(("kernel_size", "stride", "dilation", "padding"), geometry))
+    options |= {"padding_mode": rng.choice(MODES), "ceil_mode": rng.random() < 0.5}
+    if (kind := rng.choice(["avg", "max", "min", "sum"])) in ("max", "min"):
+        options["return_indices"] = rng.random() < 0.5
+    shape = rng.choice([1, 2]), rng.choice([1, 4, 20]), *lengths
+    draws = (rng.choice(each) for each in (FLOATS, LAYOUTS[:4], ["normal", "ties", "special"]))
+    return Call(f"{kind}_pool{rank}d", shape, options, *draws, rng.getrandbits(30))
+
+
 def batched_call(rng):
     """Any call, on enough samples of a few channels to fill the lanes with samples."""
-    call = rng.choice([padded_call, sliding_call, random_call, random_call])(rng)
+    call = rng.choice([padded_call, widely_padded_call, sliding_call, random_call, random_call])(
+        rng
+    )
     shape = rng.choice([8, 9, 17, 35]), rng.randint(1, 5), *call.shape[-int(call.name[-2]) :]
     return replace(call, shape=shape, layout=rng.choice(LAYOUTS[:3] + LAYOUTS[1:2] * 2))
 

@@ -19,6 +19,7 @@ from calls import (
     random_call,
     sliding_call,
     variants,
+    widely_padded_call,
 )
 
 import flashpool as fp
@@ -35,6 +36,7 @@ def many_calls(shard, layers):
             [
                 sliding_call,
                 padded_call,
+                widely_padded_call,
                 narrow_call,
                 batched_call,
                 *[partial(random_call, budget=20000)] * 6,

@@ -21,6 +21,7 @@ from calls import (
     padded_call,
     random_call,
     sliding_call,
+    widely_padded_call,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -68,8 +69,9 @@ def test_long_windows_match_the_reference(any_target):
     for_calls(any_target, 0, sliding_call, checked(any_target))
 
 
-def test_padding_modes_match_the_reference(target):
-    for_calls(target, 0, padded_call, checked(target))
+@pytest.mark.parametrize("draw", [padded_call, widely_padded_call])
+def test_padding_modes_match_the_reference(target, draw):
+    for_calls(target, 0, draw, checked(target))
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -84,6 +86,18 @@ def test_long_windows_need_no_padded_copy(target, name, sizes, layout, mode):
     check(call, target)
     folds = (name, mode) == ("max_pool1d", "reflect")  # too long for a tile to route
     assert len(target.launched) == 2 * len(sizes) + folds
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", ["avg_pool2d", "max_pool2d"])
+@pytest.mark.parametrize(("size", "stride", "padding"), [(3, 2, 1), (19, 18, 4), (15, 8, 7)])
+def test_strided_windows_need_no_padded_copy(target, name, mode, size, stride, padding):
+    options = {"kernel_size": size, "stride": stride, "padding": padding, "ceil_mode": True}
+    check(Call(name, (1, 2, 24, 28), options | {"padding_mode": mode}, values="ties"), target)
+    launched = len(target.launched)
+    target.launched.clear()
+    check(Call(name, (1, 2, 24, 28), options), target)
+    assert launched == len(target.launched)
 
 
 def test_a_max_over_reflections_of_which_only_some_are_in_the_window(target):

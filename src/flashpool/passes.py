@@ -88,18 +88,25 @@ def along_rows(windows: Sequence[Window]) -> bool:
     return next((w.pooled for w in reversed(windows) if w.pooled or w.length > 1), False)
 
 
+def slides(windows: Sequence[Window]) -> bool:
+    """Whether just one axis is pooled, at stride 1."""
+    window, *more = [window for window in windows if window.pooled] or windows[:1]
+    plain = window.stride == window.dilation == window.period == 1
+    return not more and plain and window.count > 1 and window.size > 1
+
+
 def _choose(
     windows: tuple[Window, ...], backend: Backend, offsets: bool, forced: str | None
 ) -> Pass | None:
     pooled, rows = [window for window in windows if window.pooled], along_rows(windows)
     rereads = prod(w.size * w.count / max(w.length, w.count) for w in pooled)
     sizes = backend.slide_sizes(rows)
-    slides = len(pooled) == 1 and _slides(pooled[0]) and pooled[0].size < sizes.stop
+    sliding = slides(windows) and pooled[0].size < sizes.stop
     tiles = _tiles(pooled, rows, backend.tile_taps) and (not offsets or rereads <= _ONE_PASS_TAPS)
     if forced:
-        accepted = {"tile": tiles, "slide": slides, "reduce": True}[forced]
+        accepted = {"tile": tiles, "slide": sliding, "reduce": True}[forced]
         return Pass(forced, windows, "named by the caller") if accepted else None
-    if slides and pooled[0].size in sizes:
+    if sliding and pooled[0].size in sizes:
         return Pass("slide", windows, "a long window at stride 1")
     if tiles:
         return Pass("tile", windows, "small windows fit in registers")
@@ -107,11 +114,6 @@ def _choose(
     if rereads <= _MOST_REREADS and not apart:
         return Pass("reduce", windows, "large or uneven windows that overlap little")
     return None
-
-
-def _slides(window: Window) -> bool:
-    plain = window.stride == window.dilation == window.period == 1
-    return plain and window.count > 1 and window.size > 1
 
 
 def _tiles(pooled: Sequence[Window], rows: bool, most_taps: int) -> bool:
@@ -140,10 +142,15 @@ def _blocks(
     plain = window.period == window.dilation == 1 and not window.counted
     if more or not plain or block < SHARED_BLOCK or window.size < SHARED_BLOCK * window.stride:
         return None
-    count = ceil_div(window.length, block)
-    size, stride, before = (n // block for n in (window.size, window.stride, window.before))
+    # Padding that holds values makes blocks too.
+    leading = window.before if window.mode else 0
+    count = ceil_div(leading + window.length + window.after, block)
+    size, stride, before = (
+        n // block for n in (window.size, window.stride, window.before - leading)
+    )
     part, rest = list(windows), list(windows)
-    part[axis] = Window.sliding(window.length, count, block, block).clipped()
+    blocks = Window.sliding(window.length, count, block, block, 1, leading)
+    part[axis] = (blocks.with_mode(window.mode, window.after) if window.mode else blocks).clipped()
     rest[axis] = Window.sliding(count, window.count, size, stride, 1, before)
     chosen = _choose(tuple(part), backend, offsets, forced)
     algorithm = chosen.algorithm if chosen else "reduce"

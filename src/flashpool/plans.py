@@ -249,11 +249,7 @@ class Plan:
                 f"custom: {getattr(self._kernel, '__name__', self._kernel)}, given by the caller"
             )
         elif schedule.stager:
-            stages = schedule.forward_stages()
-            lines += ["tile: a padded copy"] * (len(stages) - len(schedule.stager.passes))
-            for step, stage in zip(
-                schedule.stager.passes, stages[-len(schedule.stager.passes) :], strict=True
-            ):
+            for step, stage in zip(schedule.stager.passes, schedule.forward_stages(), strict=True):
                 window = "x".join(str(w.size) for w in step.windows if w.pooled) or "1"
                 lines.append(
                     f"{step.algorithm} over {window}: {step.reason} ({stage.kernel.settings()})"

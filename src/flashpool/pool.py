@@ -105,47 +105,41 @@ class Pool(NamedTuple):
                         f"length {length} for padding_mode='reflect'"
                     )
 
-    def borders(self, lengths: Sequence[int]) -> list[Window]:
-        """How each axis is padded with values; empty if padding may simply be left out."""
+    def _mode(self, lengths: Sequence[int]) -> str:
+        """What the padding holds; empty if it may simply be left out."""
         if self.extreme:  # a copy of the edge that is in the same window changes nothing
             needless = self.padding_mode == "replicate" and set(self.dilation) == {1}
         else:
             needless = self.padding_mode == "zeros"
         if not self.padding_mode or needless:
-            return []
-        borders = [
-            Window.border(n, *self.pads(i, n), self.padding_mode) for i, n in enumerate(lengths)
-        ]
-        if any(border.count > border.length + MOST_PADDED_TAPS for border in borders):
+            return ""
+        pads = [sum(self.pads(axis, length)) for axis, length in enumerate(lengths)]
+        if max(pads) > MOST_PADDED_TAPS:
             raise PoolError(f"padding {self.padding} is too large for a padding_mode")
-        return borders if any(border.pooled for border in borders) else []
+        return self.padding_mode if any(pads) else ""
 
     def windows(self, lengths: Sequence[int]) -> tuple[list[Window], int]:
-        """The clipped window of each pooled axis, and the part of the divisor that they share.
-
-        If there are `borders`, these are windows of the padded input.
-        """
-        padded = bool(self.borders(lengths))
+        """The clipped window of each pooled axis, and the part of the divisor that they share."""
+        mode = self._mode(lengths)
         # Beside uneven bins, even ones are treated alike: that keeps the number of kernels down.
         fractional = self.adaptive and any(n % self.outputs(i, n) for i, n in enumerate(lengths))
         pairs = [
-            self._window(axis, length, padded, fractional) for axis, length in enumerate(lengths)
+            self._window(axis, length, mode, fractional) for axis, length in enumerate(lengths)
         ]
         divisor = self.divisor or prod(factor for _, factor in pairs)
         if divisor > LARGEST:
             raise PoolError(f"kernel_size {self.size} has more than 2**60 taps")
         return [window for window, _ in pairs], divisor
 
-    def _window(self, axis: int, length: int, padded: bool, fractional: bool) -> tuple[Window, int]:
+    def _window(self, axis: int, length: int, mode: str, fractional: bool) -> tuple[Window, int]:
         count, counted = self.outputs(axis, length), (0, 0)
         if self.adaptive:
             window = Window.adaptive(length, count)
         else:
             before, after = self.pads(axis, length)
-            if padded:
-                length, before, after = before + length + after, 0, 0
             size, stride, dilation = self.size[axis], self.stride[axis], self.dilation[axis]
             window = Window.sliding(length, count, size, stride, dilation, before)
+            window = window.with_mode(mode, after) if mode else window
             counted = (before, after) if self.count_include_pad else counted
         factor = 1
         if self.reduction in ("avg", "lp") and not (self.divisor or self.extreme):

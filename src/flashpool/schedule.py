@@ -20,7 +20,6 @@ from flashpool.layout import (
     memory_order,
     strides_in_format,
 )
-from flashpool.padded import PaddedStager
 from flashpool.passes import Pass, single_pass, split
 from flashpool.pool import LARGEST, Pool
 from flashpool.program import Program, Slabs
@@ -79,9 +78,9 @@ class Schedule:
     def _choose_passes(self, saves: bool, algorithm: str | None) -> None:
         pool, shape = self.pool, self.shape
         pooled, divisor = pool.windows(shape[-pool.rank :])
+        if pool.extreme and not saves:  # a tap's copy changes no maximum, only which tap wins
+            pooled = [w.without_mode().clipped() if w.holds_its_copies else w for w in pooled]
         windows = self._in_memory_order(pooled)
-        borders = pool.borders(shape[-pool.rank :])
-        borders = borders and self._in_memory_order(borders)
         # An integer average is truncated once, so its divisors cannot be shared among passes.
         divisible = self.dtype.is_floating_point or pool.reduction != "avg"
         offsets = saves and bool(pool.extreme)
@@ -89,18 +88,16 @@ class Schedule:
             passes = [single_pass(windows, self.backend)]
         else:
             passes = split(windows, self.backend, offsets, divisible, algorithm)
-        _, strides = canonical(borders or passes[0].windows, [self.strides[i] for i in self._order])
+        _, strides = canonical(passes[0].windows, [self.strides[i] for i in self._order])
         self.copies = self.backend.needs_dense_rows and strides[-1] != 1
         if len(passes) > 1 and pool.reduction != "lp" and (slab := self._slab(passes[0])):
             passes = [step._replace(windows=(*slab, *step.windows[len(slab) :])) for step in passes]
-            borders = borders and [*slab, *borders[len(slab) :]]
-        parts = pool, passes, divisor, self.dtype, saves, self.backend, borders
-        stager = (
-            PaddedStager(*parts, not self.one_offset).simplified() if borders else Stager(*parts)
-        )
-        self.stager = stager
+        parts = pool, passes, divisor, self.dtype, saves, self.backend
+        self.stager = stager = Stager(*parts, own_offsets=not self.one_offset)
         self._indexed = (
-            bool(pool.index_dtype) and (len(passes) == 1 or FUSE and self.backend.scratch_bytes is None) and not (stager.borders or self.one_offset)
+            bool(pool.index_dtype)
+            and (len(passes) == 1 or (FUSE and self.backend.scratch_bytes is None))
+            and not self.one_offset
         )
         if stager.saved_dtype and (self._trains or not self._indexed or len(passes) > 1):
             self._slab_saved = stager.saved_starts[-1] * stager.saved_dtype.itemsize
@@ -135,7 +132,9 @@ class Schedule:
         if self._indexed:
             inner = self.shape[1] if self.channels_last else 1
             plane = prod(self.shape[-self.pool.rank :])
-            return self.stager.indexed(self.stager.forward(in_order, alignment), inner, plane, self._trains)
+            return self.stager.indexed(
+                self.stager.forward(in_order, alignment), inner, plane, self._trains
+            )
         return self.stager.forward(in_order, alignment)
 
     def backward_stages(self) -> list[Stage]:

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import torch
 
+from flashpool.adjoints import backward_jobs, names_originals
 from flashpool.backend import ALIGNMENT, Backend, Request
 from flashpool.kernels.access import widened
 from flashpool.kernels.base import Kernel, Runtime, Threads
-from flashpool.kernels.gradients import Reflected, Replicated, Route, Runs, Share
+from flashpool.kernels.gradients import Route, Runs, Share
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.locate import Locate
 from flashpool.kernels.reductions import Extreme, Indexed, Linear, Total
@@ -27,7 +28,6 @@ from flashpool.windows import Window
 
 NARROW = (1 << 31) - (1 << 20)  # positions below this fit in 32 bits, with room for a last vector
 _FEW_CHANNELS = 7  # too few to fill a vector
-_SPARSE_FROM = 256  # inputs per window
 
 
 class Stage(NamedTuple):
@@ -47,12 +47,7 @@ class Stager:
     dtype: torch.dtype
     saves: bool  # whether forward records what backward needs
     backend: Backend
-    borders: Sequence[Window] = ()  # if the passes are those of a padded input: see `PaddedStager`
-
-    @property
-    def gradient_dtype(self) -> torch.dtype:
-        """Of what the first pass's backward writes."""
-        return self.dtype
+    own_offsets: bool  # whether backward gets the offsets of this forward
 
     @property
     def saved_dtype(self) -> torch.dtype | None:
@@ -74,11 +69,22 @@ class Stager:
         *before, last = stages
         number, starts = len(before), self.saved_starts
         earlier = tuple(
-            (canonical(step.windows, dense_strides([w.length for w in step.windows]))[0], starts[number] - start)
+            (
+                canonical(step.windows, dense_strides([w.length for w in step.windows]))[0],
+                starts[number] - start,
+            )
             for step, start in zip(self.passes[:number], starts, strict=False)
         )[::-1]
+        assert last.request is not None
         algorithm, job, alignment = last.request
-        indexed = Indexed(**vars(job), indices=self.pool.index_dtype, inner=inner, plane=plane, keeps=keeps, earlier=earlier)
+        indexed = Indexed(
+            **vars(job),
+            indices=self.pool.index_dtype,
+            inner=inner,
+            plane=plane,
+            keeps=keeps,
+            earlier=earlier,
+        )
         return [*before, self.stage(number, algorithm, indexed, alignment)]
 
     def forward(self, strides: Sequence[int], alignment: int) -> list[Stage]:
@@ -95,10 +101,10 @@ class Stager:
         for number, step in reversed(list(enumerate(self.passes))):
             windows, _ = canonical(step.windows, dense_strides([w.length for w in step.windows]))
             job = self._adjoint(self._job(number, windows, ()), number)
-            algorithm = _backward_algorithm(step.algorithm, job, self.backend)
-            if algorithm == "slide":
-                job = _runs(job) if isinstance(job, Route) else _with_copies(job)
-            stages.append(self.stage(number, algorithm, job, ALIGNMENT))
+            for algorithm, each in backward_jobs(
+                step.algorithm, job, self.backend, self.own_offsets
+            ):
+                stages.append(self.stage(number, algorithm, each, ALIGNMENT))
         return stages
 
     def locate(self, plane_strides: Sequence[int]) -> Stage:
@@ -111,7 +117,6 @@ class Stager:
         width = self.backend.row_width(outputs[-1], self.pool.index_dtype)
         kernel = Locate(
             tuple(tuple(map(free_window, windows)) for windows in passes),
-            tuple(free_window(self.borders[axis]) for axis in axes if self.borders),
             (0, *map(Runtime, self.saved_starts[1:-1])),
             tuple(plane_strides[axis] and Runtime(plane_strides[axis]) for axis in axes),
             self.saved_dtype,
@@ -129,7 +134,6 @@ class Stager:
         width = self.backend.row_width(windows[-1].count, torch.float32)
         kernel = Relabel(
             tuple(map(free_window, windows)),
-            tuple(map(free_window, self.borders)),
             tuple(in_plane),
             self.pool.index_dtype,
             self.saved_dtype,
@@ -145,9 +149,11 @@ class Stager:
         pool, first, last = self.pool, number == 0, number == len(self.passes) - 1
         if pool.extreme:
             shared = windows, strides, self.dtype, self.dtype, self.saved_dtype
-            return Extreme(
-                *shared, pool.extreme == "max", absolute=first and pool.reduction == "lp"
+            absolute, renames = (
+                first and pool.reduction == "lp",
+                names_originals(self.passes[number]),
             )
+            return Extreme(*shared, pool.extreme == "max", absolute, renames)
         reads, writes = (self.dtype if end else widened(self.dtype) for end in (first, last))
         job = Total(windows, strides, reads, writes, exponent=pool.power if first else 1)
         if not last:
@@ -159,7 +165,7 @@ class Stager:
 
     def _adjoint(self, job: Job, number: int) -> Job:
         reads = self.dtype if number == len(self.passes) - 1 else widened(self.dtype)
-        writes = widened(self.dtype) if number else self.gradient_dtype
+        writes = widened(self.dtype) if number else self.dtype
         shared = job.windows, dense_strides(job.target.extents), reads, writes, job.saved
         if isinstance(job, Extreme):
             return Route(*shared, job.absolute)
@@ -203,40 +209,12 @@ def _in_rows(job: Job) -> Job:
     return replace(job, windows=windows, strides=(*strides, stride))
 
 
-def _backward_algorithm(forward: str, job: Job, backend: Backend) -> str:
-    if forward == "slide" and isinstance(job, Route):
-        _, window = job.first_pooled()
-        short = window.size <= backend.route_taps or window.names_originals
-        return "tile" if short else "spread" if job.absolute else "slide"
-    if forward == "slide":
-        return "slide"
-    # A tile of wide windows side by side would store each thread's results far apart.
-    wide = len(job.windows) == 1 and 4 < job.windows[0].stride == job.windows[0].size
-    # It also asks all the windows that could hold an input, however few there are.
-    few = prod(w.most_covers() * w.stride / w.reach for w in job.windows if w.period == 1) < 0.25
-    copies = any(window.mode for window in job.windows)  # which only a tile adds in
-    if forward == "tile" and (copies or not (wide or few)):
-        return "tile"
-    rare = prod(job.source.extents) * _SPARSE_FROM <= prod(job.target.extents)
-    return "sparse" if isinstance(job, Route) and rare else "spread"
-
-
-def _with_copies(job: Job) -> Job:
-    kind = {"reflect": Reflected, "replicate": Replicated}.get(job.first_pooled()[1].mode)
-    return kind(**vars(job)) if kind else job
-
-
-def _runs(job: Route) -> Runs:
-    axis, window = job.first_pooled()
-    trailing = Window.sliding(window.count, window.count, window.size, 1, 1, window.size - 1)
-    windows = (*job.windows[:axis], trailing, *job.windows[axis + 1 :])
-    shared = job.strides, job.reads, job.writes, job.saved
-    return Runs(windows, *shared, axis, window.before, tuple(job.target.extents))
-
-
 def _is_wide(windows: Sequence[Window], strides: Sequence[int]) -> bool:
     """Whether any position, label or offset that a kernel computes may need 64 bits."""
-    ends = [max(w.length, w.count) + (w.before + w.reach + w.stride) * w.pooled for w in windows]
+    ends = [
+        max(w.length, w.count) + (w.before + w.after + w.reach + w.stride) * w.pooled
+        for w in windows
+    ]
     largest = [
         sum((end - 1) * stride for end, stride in zip(ends, strides, strict=True)),
         prod(ends),

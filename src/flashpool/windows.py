@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import gcd
 
-from flashpool.trace import Number, ceil_div, every, maximum, minimum, unravel, within
+from flashpool.trace import Number, ceil_div, every, maximum, minimum, unravel, where, within
 
 TILE_TAPS = 32  # the most that a tile takes along an axis, unless they are vectors of channels
 
@@ -36,6 +36,8 @@ class Window:
     pooled: bool = True  # False where the output is the input
     mode: str = ""  # what the padding holds, if it has values: "zeros", "replicate" or "reflect"
     after: int = 0  # padding behind the last input; only a mode needs it
+    overhangs: bool = False  # whether, with a mode, the last window passes the padding's end
+    holds_its_copies: bool = False  # whether a window that has a copy has its input too
 
     @classmethod
     def identity(cls, length: int) -> Window:
@@ -54,27 +56,37 @@ class Window:
         size = ceil_div(stride + period - 1, period)
         return cls(length, count, size, stride, period=period, reach=stride)
 
-    @classmethod
-    def border(cls, length: int, before: int, after: int, mode: str) -> Window:
-        """Copies an axis into its padded self."""
-        if not before and not after:
-            return cls.identity(length)
-        return cls(length, before + length + after, before=before, mode=mode, after=after)
+    def with_mode(self, mode: str, after: int) -> Window:
+        """The window over padding that holds values, if it ever leaves the input."""
+        last, beyond = self.count - 1, max(self.stop(self.count - 1) - self.length, 0)
+        if not self.before and not beyond:
+            return self
+        # How far from each end of the input the copied positions lie.
+        leading, trailing = (self.before, min(beyond, after)) if mode == "reflect" else (0, 0)
+        holds = leading < self.stop(0) and self.start(last) < self.length - trailing
+        holds &= mode != "zeros" and self.dilation == 1
+        return replace(
+            self, mode=mode, after=after, overhangs=beyond > after, holds_its_copies=holds
+        )
+
+    def without_mode(self) -> Window:
+        return replace(self, mode="", after=0, overhangs=False, holds_its_copies=False)
+
+    def over_padded(self) -> tuple[Window, Window]:
+        """The window over a padded copy of the axis, and the window that makes that copy."""
+        if not self.copies_edge:
+            return self, Window.identity(self.length)
+        length = self.before + self.length + self.after
+        inner = replace(
+            self.without_mode(), length=length, before=0, counted=self.counted and (0, 0)
+        )
+        return inner, Window(
+            self.length, length, before=self.before, mode=self.mode, after=self.after
+        )
 
     @property
     def copies_edge(self) -> bool:
         return self.mode in ("replicate", "reflect")
-
-    @property
-    def holds_its_copies(self) -> bool:
-        """Whether a window that has a reflected tap has the input that it copies too."""
-        plain = self.mode == "reflect" and self.dilation == 1
-        return plain and 2 * max(self.before, self.after) < self.size
-
-    @property
-    def names_originals(self) -> bool:
-        """Whether a max records the input in place of its copy. Only a tile can route those."""
-        return self.holds_its_copies and self.size <= TILE_TAPS
 
     def source(self, position: Number) -> Number:
         """The input that a position holds, where the padding copies the edge."""
@@ -83,6 +95,19 @@ class Window:
             position = maximum(position, 0 - position)
             position = minimum(position, 2 * last - position)
         return maximum(minimum(position, last), 0)
+
+    def is_padded(self, position: Number) -> Number:
+        """Whether a tap has a value, of the input or of the padding."""
+        return position < self.length + self.after if self.mode else within(position, self.length)
+
+    def times_held(self, output: Number, position: Number) -> Number:
+        """How many of a window's taps hold an input, if one does and it `holds_its_copies`."""
+        leading = maximum(0 - self.start(output), 0)
+        trailing = maximum(minimum(self.stop(output) - self.length, self.after), 0)
+        ends = (position, leading), (self.length - 1 - position, trailing)
+        if self.mode == "reflect":
+            return 1 + sum(where(within(depth - 1, pads), 1, 0) for depth, pads in ends)
+        return 1 + sum(where(depth <= 0, pads, 0) for depth, pads in ends)
 
     def start(self, output: Number) -> Number:
         return output * self.stride // self.period - self.before
@@ -134,7 +159,7 @@ class Window:
 
     def clipped(self) -> Window:
         """The same window without the taps that are padding for every output."""
-        if self.period > 1:
+        if self.period > 1 or self.mode:
             return self
         leading = max(self.before - (self.count - 1) * self.stride, 0) // self.dilation
         size = min(self.size, ceil_div(self.length + self.before, self.dilation)) - leading
@@ -164,13 +189,16 @@ class Window:
 def follow(
     windows: Sequence[Window], outputs: Sequence[Number], label: Number
 ) -> tuple[list[Number], Number]:
-    """The position of an output's tap, by its row-major label, and whether it is in the input."""
+    """The input that an output's tap holds, by its row-major label, and whether there is one."""
     taps = unravel(label, [window.size for window in windows])
     positions, real = list(outputs), True
     for axis, window in enumerate(windows):
         if window.pooled:
             positions[axis] = window.start(outputs[axis]) + taps[axis] * window.dilation
-            real = every(real, within(positions[axis], window.length))
+            if window.copies_edge:
+                positions[axis] = window.source(positions[axis])
+            else:
+                real = every(real, within(positions[axis], window.length))
     return positions, real
 
 

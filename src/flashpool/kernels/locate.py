@@ -10,14 +10,13 @@ import torch
 from flashpool.kernels.access import Access
 from flashpool.kernels.base import Kernel
 from flashpool.layout import dense_strides
-from flashpool.trace import Machine, Number, ceil_div, dot, every, where, within
+from flashpool.trace import Machine, Number, ceil_div, dot, every, where
 from flashpool.windows import Window, follow
 
 
 @dataclass(frozen=True)
 class Locate(Kernel):
     passes: tuple[tuple[Window, ...], ...]  # over the same axes, in the order that they ran
-    borders: tuple[Window, ...]  # of each axis, if the passes ran on a padded input
     offsets_at: tuple[int, ...]  # where each pass's offsets start in the saved operand
     plane_strides: tuple[int, ...]  # what a step along each axis adds to an index
     saved: torch.dtype
@@ -48,12 +47,6 @@ class Locate(Kernel):
                 )
             positions, found = follow(windows, positions, label.to(machine.lane_index))
             real = every(real, found)
-        for axis, border in enumerate(self.borders):
-            positions[axis] = border.start(positions[axis])
-            if border.copies_edge:
-                positions[axis] = border.source(positions[axis])
-            elif border.pooled:
-                real = every(real, within(positions[axis], border.length))
         index = machine.lift(dot(positions, self.plane_strides), machine.lane_index)
         index = where(real, index, -1).broadcast(width)
         Access(machine, [flat], width, inside, self.ahead).store("target", self.index_dtype, index)

@@ -19,6 +19,7 @@ from flashpool.trace import (
     dot,
     every,
     weave,
+    where,
 )
 
 Coordinates = tuple[int, ...]
@@ -55,8 +56,7 @@ class Patch:
         for axis, (window, position) in enumerate(
             zip(self.job.windows, self.positions(at), strict=True)
         ):
-            count = (self.lanes - 1) * self.run + 1 if axis == len(at) - 1 else 1
-            if self.padded and window.holds_its_copies and not self._is_safe(axis, at[axis], count):
+            if self.padded and window.holds_its_copies and not self._is_real(axis, at):
                 found[axis] += window.source(position) - position
         return found
 
@@ -69,7 +69,9 @@ class Patch:
             row, (first, run) = at[:-1], runs[at[-1]]
             if (row, first) not in loaded:
                 loaded[row, first] = self.job.load(self._access(row, first, run))
-            return tuple(field.phase(at[-1] - first, run) for field in loaded[row, first])
+            return self._in_padding(
+                at, tuple(f.phase(at[-1] - first, run) for f in loaded[row, first])
+            )
 
         return read
 
@@ -79,6 +81,19 @@ class Patch:
             fields = zip(*results[first : first + self.run], strict=True)
             woven = (weave([value.broadcast(self.lanes) for value in field]) for field in fields)
             self.job.store(self._access(row, first, self.run, wanted), tuple(woven))
+
+    def _in_padding(self, at: Coordinates, fields: State) -> State:
+        """The loads take the padding to go on for ever, but a last window may pass its end."""
+        for axis, window in enumerate(self.job.windows):
+            if self.padded and window.overhangs and not self._is_real(axis, at):
+                there = window.is_padded(self.positions(at)[axis])
+                fields = (where(there, fields[0], self.job.neutral),)
+        return fields
+
+    def _is_real(self, axis: int, at: Coordinates) -> bool:
+        """Whether along this axis the element is known to lie in the tensor, in every lane."""
+        count = (self.lanes - 1) * self.run + 1 if axis == len(at) - 1 else 1
+        return self._is_safe(axis, at[axis], count)
 
     def _runs(self, columns: list[int]) -> dict[int, tuple[int, int]]:
         """For each column, the first column and the length of the run that holds it."""

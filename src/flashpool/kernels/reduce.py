@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from math import prod
 
-from flashpool.kernels.access import Access
+from flashpool.kernels.access import Access, start_of
 from flashpool.kernels.jobs import Job, JobKernel
 from flashpool.trace import (
     Machine,
@@ -130,7 +130,34 @@ class Reduce(ByWindow):
             else:
                 wanted.append(machine.inside(position, width if last else 1, room))
         (value,) = job.load(Access(machine, [origin, offset], width, every(*wanted)))
-        return job.enter((where(mask, value, job.neutral),), (), dot(taps, job.place_values))
+        value = where(mask, value, job.neutral)
+        if any(window.mode for window in job.windows):
+            value = self._padded(value, starts, taps, wanted[0])
+        return job.enter((value,), (), dot(taps, job.place_values))
+
+    def _padded(
+        self, value: Value, starts: list[Number], taps: list[Number], wanted: Number
+    ) -> Value:
+        """What was loaded, with the padding's values where the taps lie in it."""
+        job, machine, last = self.job, value.machine, self.job.windows[-1]
+        real, places = [], list(starts)
+        if last.pooled:
+            taps = [*taps[:-1], machine.ramp(taps[-1], self.width)]
+            wanted = every(wanted, within(taps[-1], last.size))
+        for axis, window in enumerate(job.windows):
+            if window.pooled:
+                position = starts[axis] + taps[axis] * window.dilation
+                wanted = every(wanted, window.is_padded(position))
+                real.append(within(position, window.length))
+                places[axis] = window.source(position) if window.mode else position
+        pad, source = wanted & ~every(*real), start_of(machine, "source", job.reads)
+        if not any(window.copies_edge for window in job.windows):
+            return where(wanted, where(pad, 0, value), job.neutral)
+        offsets = dot(places, job.strides)
+        copy = (
+            source.gather(offsets, pad) if last.pooled else (source + offsets).load(self.width, pad)
+        )
+        return where(pad, copy.to(value.dtype), value)
 
 
 def tree(job: Job, states: Sequence[State]) -> State:

@@ -19,12 +19,12 @@ from flashpool.trace import (
     Value,
     dot,
     every,
-    unravel,
-    within,
     is_one,
     maximum,
     minimum,
+    unravel,
     where,
+    within,
 )
 from flashpool.windows import Window, follow
 
@@ -46,6 +46,7 @@ class Extreme(Job):
 
     greatest: bool = True
     absolute: bool = False
+    renames: bool = False  # whether a copy that wins is to get the label of its input
 
     @property
     def neutral(self) -> float:
@@ -103,11 +104,13 @@ class Extreme(Job):
             pairs = zip(self.windows, positions, strict=True)
             padded = [0 if w.before == 0 else w.taps_before(at, 0) for w, at in pairs]
             label = maximum(label, dot(padded, self.place_values))
-        if sum(window.pooled for window in self.windows) == 1:
-            axis, window = self.first_pooled()
-            if window.names_originals:  # a slide's labels are still those of the copies
-                start = window.start(positions[axis])
-                label = (window.source(label + start) - start).to(label.dtype)
+        if self.renames:
+            taps = unravel(label, [window.size for window in self.windows])
+            for axis, window in enumerate(self.windows):
+                if window.holds_its_copies:
+                    start = window.start(positions[axis])
+                    taps[axis] = window.source(taps[axis] + start) - start
+            label = dot(taps, self.place_values).to(label.dtype)
         return state[0], label
 
     def store(self, access: Access, fields: State) -> None:

@@ -20,7 +20,6 @@ class Relabel(Kernel):
     """An index that is not one of its window's taps gets a label that no tap has."""
 
     windows: tuple[Window, ...]
-    borders: tuple[Window, ...]  # of each axis, if the windows are those of a padded input
     in_plane: tuple[bool, ...]  # whether an index counts along the axis
     index_dtype: torch.dtype
     saved: torch.dtype
@@ -43,22 +42,15 @@ class Relabel(Kernel):
         index = Access(machine, [flat], self.width, inside, self.ahead).load(
             "source", self.index_dtype
         )
-        inputs = zip(self.borders or windows, self.in_plane, strict=True)
+        inputs = zip(windows, self.in_plane, strict=True)
         plane = [window.length if counted else 1 for window, counted in inputs]
         real = within(index.to(torch.int64), prod(plane))
         positions = unravel(where(real, index.to(machine.lane_index), 0), plane)
         taps: list[Number] = [0] * len(windows)
         for axis, output in enumerate([*item[:-1], machine.ramp(item[-1], self.width)]):
             if (window := windows[axis]).pooled:
-                places = (
-                    _places(
-                        self.borders[axis], positions[axis], window.start(output), window.dilation
-                    )
-                    if self.borders
-                    else [positions[axis]]
-                )
                 found: Number = False
-                for place in places:  # any will do: their gradients all fold into one input
+                for place in _places(window, output, positions[axis]):  # any will do
                     tap, holds = _tap(window, output, place)
                     taps[axis], found = (
                         where(holds, tap, taps[axis]),
@@ -77,18 +69,22 @@ def _tap(window: Window, output: Number, position: Number) -> tuple[Number, Numb
     """Which of an output's taps is at a position, and whether any is."""
     start = window.start(output)
     inside = within(position - start, window.stop(output) - start)
+    inside = every(inside, not window.overhangs or window.is_padded(position))
     tap, between = divmod(where(inside, position - start, 0), window.dilation)
     return tap, inside & between.equals(0)
 
 
-def _places(border: Window, position: Number, start: Number, dilation: Number) -> list[Number]:
-    """Positions in the padded axis that hold an input, among them a tap from `start` if any is."""
-    last = border.length - 1
-    if border.mode == "reflect":
-        return [place + border.before for place in (position, 0 - position, 2 * last - position)]
-    own = position + border.before
-    if border.mode != "replicate":
-        return [own]
-    beyond = start + ceil_div(maximum(own - start, 0), dilation) * dilation
-    leading = position.equals(0) & (start <= own)
-    return [own, where(leading, start, own), where(position.equals(last), beyond, own)]
+def _places(window: Window, output: Number, position: Number) -> list[Number]:
+    """Positions that hold an input or a copy of it, among them a tap of the output if any is."""
+    last, start, dilation = window.length - 1, window.start(output), window.dilation
+    if window.mode == "reflect":
+        return [position, 0 - position, 2 * last - position]
+    if window.mode != "replicate":
+        return [position]
+    beyond = start + ceil_div(maximum(position - start, 0), dilation) * dilation
+    leading = position.equals(0) & (start <= position)
+    return [
+        position,
+        where(leading, start, position),
+        where(position.equals(last), beyond, position),
+    ]

@@ -50,7 +50,9 @@ def _specialise(job: Job, windows: list[Window], fixed_divisors: set[int]) -> Jo
         divisor, gain = (n if n in fixed_divisors else Runtime(n) for n in (job.divisor, job.gain))
         return replace(job, divisor=divisor, gain=gain)
     if isinstance(job, Indexed):
-        earlier = tuple((tuple(map(free_window, windows)), Runtime(n)) for windows, n in job.earlier)
+        earlier = tuple(
+            (tuple(map(free_window, windows)), Runtime(n)) for windows, n in job.earlier
+        )
         return replace(job, inner=_unless(1, job.inner), plane=Runtime(job.plane), earlier=earlier)
     if isinstance(job, Runs):
         return replace(job, lengths=tuple(map(Runtime, job.lengths)))

@@ -77,7 +77,7 @@ class Spread(JobKernel):
                 for plane, total in enumerate(totals):
                     steps = [dot(outputs, job.strides), dot([plane], job.strides[:1])]
                     fields = job.load(Access(machine, steps, lanes, mask))
-                    total.set(self._add(total.get(), fields, outputs, taps, held))
+                    total.set(self._add(total.get(), fields, at, outputs, taps, held))
                 return
             window, position = job.windows[axis], at[axis]
             if not window.pooled:
@@ -104,12 +104,23 @@ class Spread(JobKernel):
         return within(machine.ramp(position - start, self.width), stop - start)
 
     def _add(
-        self, total: State, fields: State, outputs: list[Number], taps: list[Number], held: Number
+        self,
+        total: State,
+        fields: State,
+        at: list[Number],
+        outputs: list[Number],
+        taps: list[Number],
+        held: Number,
     ) -> State:
         job = self.job
         if isinstance(job, Route):
             return job.credit(total, fields, dot(taps, job.place_values), held)
-        return (total[0].machine.added(total[0], job.enter(fields, outputs, 0)[0], held),)
+        (share,), machine = job.enter(fields, outputs, 0), total[0].machine
+        for axis, window in enumerate(job.windows):
+            if window.copies_edge:
+                inputs = machine.ramp(at[axis], self.width if axis == len(at) - 1 else 1)
+                share *= window.times_held(outputs[axis], inputs)
+        return (machine.added(total[0], share, held),)
 
 
 @dataclass(frozen=True)

@@ -111,12 +111,13 @@ def _copies(job: Job, window: Window, at: int) -> list[tuple[Sources, Number]]:
             if place - window.start(o) <= window.before - depth
         ]
         copies.append((tuple(held), -depth))
+    overhang = (window.stride - 1) * window.overhangs
     for depth in range(1, window.after + 1):
         place = at + factor * depth
         held = [
             o
             for o in _sources(job, window, place)
-            if window.stop(o) - 1 - place <= window.after - depth
+            if window.stop(o) - 1 - place <= window.after - depth + overhang
         ]
         copies.append((tuple(held), window.length + (depth - 1)))
     return [copy for copy in copies if copy[0]]
