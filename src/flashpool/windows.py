@@ -107,7 +107,7 @@ class Window:
         ends = (position, leading), (self.length - 1 - position, trailing)
         if self.mode == "reflect":
             return 1 + sum(where(within(depth - 1, pads), 1, 0) for depth, pads in ends)
-        return 1 + sum(where(depth <= 0, pads, 0) for depth, pads in ends)
+        return 1 + sum(where(depth <= 0, 1, 0) * pads for depth, pads in ends)
 
     def start(self, output: Number) -> Number:
         return output * self.stride // self.period - self.before

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import compress
+
 from flashpool.trace import Number, Pointer, Value, Variable, every, weave, where, within
 from flashpool.windows import Window
 
@@ -15,16 +17,14 @@ def mended(
 
     `real`: whether the row exists. `ends`: whether the lanes may lie before it, and behind it.
     """
-    machine, inside = value.machine, within(first, window.length)
-    if not machine.needs_alignment:  # only the few vectors at a row's ends take this branch
-        result, whole = (
-            Variable((value,)),
-            inside & within(first + (value.width - 1), window.length),
-        )
-        for _ in machine.upto(where(whole, 0, 1), 1):
-            result.set((_by_lane(window, row, first, value, real, ends),))
+    machine = value.machine
+    if not machine.needs_alignment:  # only the few vectors at a row's ends take these branches
+        result, passes = Variable((value,)), (first < 0, first > window.length - value.width)
+        for end, side in enumerate(((True, False), (False, True))):
+            for _ in machine.upto(where(passes[end], 1, 0), 1) if ends[end] else ():
+                result.set((_by_lane(window, row, first, result.get()[0], real, side),))
         return result.get()[0]
-    # An aligned vector lies inside the row or outside it.
+    inside = within(first, window.length)  # an aligned vector lies inside the row or outside it
     if window.mode == "replicate":
         return where(inside, value, (row + window.source(first)).load(1, real).to(value.dtype))
     if window.before + window.after <= FEW_PADS:
@@ -45,7 +45,9 @@ def _by_lane(
         value = where(positions < 0, copy(0), value) if leading else value
         return where(positions > last, copy(last), value) if trailing else value
     if window.before + window.after > FEW_PADS:
-        for axis_of_reflection, outside in ((0, positions < 0), (last, positions > last)):
+        for axis_of_reflection, outside in compress(
+            ((0, positions < 0), (last, positions > last)), ends
+        ):
             start = 2 * axis_of_reflection - first - (value.width - 1)
             wanted = every(real, value.machine.inside(start, value.width, window.length))
             copies = (row + start).load(value.width, wanted).to(value.dtype)
