@@ -23,11 +23,11 @@ SHAPE, DTYPE = (
 )
 
 
-def padded(mode, pool=fp.avg_pool2d, size=3):
+def padded(mode, pool=fp.avg_pool2d, size=3, stride=1):
     return (
-        lambda x: pool(x, size, 1, size // 2, padding_mode=mode),
-        lambda x: pool(x, size, 1, size // 2),
-        lambda x: pool(F.pad(x, (size // 2,) * 4, mode), size, 1),
+        lambda x: pool(x, size, stride, size // 2, padding_mode=mode),
+        lambda x: pool(x, size, stride, size // 2),
+        lambda x: pool(F.pad(x, (size // 2,) * 4, mode), size, stride),
     )
 
 
@@ -54,6 +54,8 @@ CALLS = {
     "average of 25x25, replicate": padded("replicate", size=25),
     "average of 25x25, reflect": padded("reflect", size=25),
     "max of 25x25, reflect": padded("reflect", fp.max_pool2d, 25),
+    "max of 63x63, reflect": padded("reflect", fp.max_pool2d, 63),
+    "average of 25x25 at stride 12, reflect": padded("reflect", size=25, stride=12),
     "dilated average": (
         lambda x: fp.avg_pool2d(x, 3, 1, 2, dilation=2),
         lambda x: fp.avg_pool2d(x, 3, 1, 1),

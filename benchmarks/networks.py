@@ -86,10 +86,10 @@ def kernel_milliseconds(run):
     return sum(event.device_time_total for event in profile.key_averages()) / 1e3
 
 
-def measure(runs):
+def measure(runs, rounds):
     """Median milliseconds over rounds in which the libraries take turns, and peak megabytes."""
     times, peaks = {library: [] for library in runs}, {}
-    for _ in range(7):
+    for _ in range(rounds):
         for library, run in runs.items():
             run()
             torch.cuda.reset_peak_memory_stats()
@@ -115,7 +115,7 @@ def main():
         for label, runs in steps(name, options.compile, options.batch):
             if options.training and label != "training":
                 continue
-            results[f"{name}, {label}"] = figures = measure(runs)
+            results[f"{name}, {label}"] = figures = measure(runs, 21 if options.compile else 7)
             for library, run in runs.items() if options.compile else ():
                 figures[library].append(kernel_milliseconds(run))
     options.out.write_text(json.dumps(results, indent=1))

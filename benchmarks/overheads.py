@@ -32,10 +32,12 @@ def main():
     os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp()
     x = torch.randn(1, 4, 8, 8, device=DEVICE)
     large = torch.randn(8, 64, 112, 112, device=DEVICE)
-    large.sum().item()
+    odd = torch.randn(8, 288, 35, 35, device=DEVICE, dtype=torch.float16)
+    large.sum().item(), odd.sum().item()
     first = {
         "the first of a process, with no cache": first_call_seconds(flashpool.max_pool2d, x, 2),
         "a further kernel": first_call_seconds(flashpool.max_pool2d, large, 3, 2, 1),
+        "one of the largest kernels": first_call_seconds(flashpool.avg_pool2d, odd, 3, 1, 1),
     }
     leaf, repeated = x.clone().requires_grad_(), {}
     for name, arguments in (

@@ -1,6 +1,7 @@
 """torch.compile, export, ONNX, TorchScript, FX, and tensors without data."""
 
 import warnings
+from itertools import product
 
 import pytest
 import torch
@@ -186,6 +187,23 @@ def test_opcheck(hardware, name, arguments, last):
     output, _, saved = torch.ops.flashpool.pool(input, True, last, *fields)
     operands = output, saved, input, list(input.shape), last
     torch.library.opcheck(torch.ops.flashpool.pool_backward.default, (*operands, *fields))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("arguments", [(3, 2, 1), (7, 1, 3)])
+def test_a_graphs_repeated_calls_follow_each_tensors_layout(hardware, arguments):
+    operators, pool = torch.ops.flashpool, PARSERS["max_pool2d"](*arguments)
+    layouts = torch.contiguous_format, torch.channels_last
+    for of_input, of_saved, of_gradient in [*product(layouts, repeat=3)] * 2:
+        input = image(device=hardware.device).double().contiguous(memory_format=of_input)
+        output, _, saved = operators.pool.default(input, True, False, *pool)
+        saved = saved.contiguous(memory_format=of_saved) if saved.dim() > 1 else saved
+        upstream = torch.randn_like(output, memory_format=of_gradient)
+        gradient = operators.pool_backward.default(upstream, saved, _, input.shape, False, *pool)
+        with torch.enable_grad():
+            expected = F.max_pool2d(input.requires_grad_(), *arguments)
+        wanted = expected, *torch.autograd.grad(expected, input, upstream)
+        torch.testing.assert_close((output, gradient), wanted)
 
 
 def test_export_with_a_dynamic_batch_and_a_later_backward(cpu):

@@ -1,6 +1,6 @@
 """Pooling for PyTorch at the speed of memory."""
 
-from flashpool import nn
+from flashpool import graphs, nn
 from flashpool.adopt import convert, patch, revert
 from flashpool.errors import PoolError
 from flashpool.functional import (
@@ -78,3 +78,5 @@ __all__ = [
     "sum_pool2d",
     "sum_pool3d",
 ]
+
+graphs.install()

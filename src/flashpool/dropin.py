@@ -13,11 +13,10 @@ from torch._prims_common import suggest_memory_format
 from torch.jit._builtins import _find_builtin, _register_builtin
 
 from flashpool import functional
-from flashpool.eager import Runner
 from flashpool.entry import PARSERS, named
 from flashpool.errors import PoolError
 from flashpool.plain import PLAIN
-from flashpool.repeats import repeatable
+from flashpool.repeats import Runner, repeatable
 from flashpool.routing import direct, needs_torch
 from flashpool.sharded import is_sharded
 

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from flashpool.ops import differentiable_backward
 from flashpool.plain import is_bare
+from flashpool.repeats import Runner
 from flashpool.schedule import CACHED_SCHEDULES, Schedule
-
-Runner: TypeAlias = Callable[[Tensor], Any]
 
 
 def runner(schedule: Schedule, trains: bool) -> Runner:

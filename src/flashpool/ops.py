@@ -7,8 +7,8 @@ opaque buffer, which ties the call to the `channels_last` that was traced.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -19,10 +19,17 @@ from flashpool.backend import DEVICE_TYPES
 from flashpool.decompose import decomposed
 from flashpool.layout import is_channels_last, strides_in_format
 from flashpool.passes import SHARED_BLOCK, takes_one_pass
-from flashpool.plain import is_bare
 from flashpool.pool import Pool
-from flashpool.schedule import CACHED_SCHEDULES, Schedule, cached_schedule, dense, schedule_for
+from flashpool.schedule import (
+    CACHED_SCHEDULES,
+    Schedule,
+    cached_schedule,
+    dense,
+    schedule_for,
+)
 from flashpool.stages import saved_dtype
+
+Results = tuple[Tensor, Tensor, Tensor]
 
 _POOL = (
     "str reduction, SymInt[] size, SymInt[] stride, SymInt[] dilation, SymInt[] padding, "
@@ -63,8 +70,13 @@ def differentiable_backward(
     return torch.ops.flashpool.pool_backward(gradient, *tensors, shape, channels_last, *pool)
 
 
-def _as_pool(fields: Sequence[Any]) -> Pool:
-    return Pool._make((fields[0], *map(tuple, fields[1:5]), *fields[5:]))
+def frozen_fields(fields: Sequence[Any]) -> tuple[Any, ...]:
+    """A pool's fields, of which the dispatcher makes lists."""
+    return fields[0], *map(tuple, fields[1:5]), *fields[5:]
+
+
+def as_pool(fields: Sequence[Any]) -> Pool:
+    return Pool._make(frozen_fields(fields))
 
 
 def _is_small(pool: Pool) -> bool:
@@ -88,13 +100,13 @@ def _in_format(tensor: Tensor, channels_last: bool) -> Tensor:
     return _empty(tensor, tensor.shape, channels_last, tensor.dtype).copy_(tensor)
 
 
-def _new_opaque(pool: Pool, input: Tensor, output_shape: Sequence[int]) -> Tensor:
+def _opaque_bytes(pool: Pool, input_shape: Sequence[int], output_shape: Sequence[int]) -> int:
     if _is_small(pool):
-        return input.new_empty(prod(output_shape), dtype=torch.uint8)
+        return prod(output_shape)
     # The most that any split into passes saves, in arithmetic that symbolic sizes can do: an offset
     # for each result of each axis, and for each block or part of a window. Half as much
     # again is for slabs that overlap.
-    shape = list(input.shape)
+    shape = list(input_shape)
     for axis in range(-pool.rank, 0) if pool.padding_mode else ():
         shape[axis] += sum(pool.pads(pool.rank + axis, shape[axis]))
     offsets = prod(shape) // 64 + 128
@@ -104,16 +116,16 @@ def _new_opaque(pool: Pool, input: Tensor, output_shape: Sequence[int]) -> Tenso
         shape[axis] = output_shape[axis]
         offsets += prod(shape)
     short = not pool.adaptive and prod(pool.size) <= 1 << 15
-    return input.new_empty(offsets * (3 if short else 6), dtype=torch.uint8)
+    return offsets * (3 if short else 6)
 
 
 def _pool_fake(
     input: Tensor, trains: bool, channels_last: bool, *fields: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    pool = _as_pool(fields)
+    pool = as_pool(fields)
     shape = pool.output_shape(input.shape, input.dtype)
     if trains and _is_opaque(pool):
-        saved = _new_opaque(pool, input, shape)
+        saved = input.new_empty(_opaque_bytes(pool, input.shape, shape), dtype=torch.uint8)
     else:
         channels_last = is_channels_last(input.shape, input.stride(), pool.rank)
         saved = _empty(
@@ -123,29 +135,41 @@ def _pool_fake(
     return output, _empty(input, shape, channels_last, pool.index_dtype), saved
 
 
-def _pool(
-    input: Tensor, trains: bool, channels_last: bool, *fields: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    pool = _as_pool(fields)
+def _pool(input: Tensor, *arguments: Any) -> Results:
+    return forward_for(input, *arguments)(input)
+
+
+def forward_for(
+    example: Tensor, trains: bool, channels_last: bool, *fields: Any
+) -> Callable[[Tensor], Results]:
+    pool = as_pool(fields)
     opaque = trains and _is_opaque(pool)
-    if opaque and is_channels_last(input.shape, input.stride(), pool.rank) != channels_last:
-        input = _in_format(input, channels_last)
-    schedule = schedule_for(pool, input, trains)
-    allocate = schedule.backend.allocate
-    saved = None
-    if opaque:
-        saved = _new_opaque(pool, input, schedule.output_shape)
-        assert saved.nbytes >= schedule.saved_bytes
-        saved[schedule.saved_bytes :] = 0  # equal inputs must give equal results
-    elif trains and (dtype := saved_dtype(pool, input.dtype)):
-        saved = allocate(schedule.output_shape, schedule.output_strides, dtype)
+    if opaque and is_channels_last(example.shape, example.stride(), pool.rank) != channels_last:
+        return lambda input: _pool(_in_format(input, channels_last), trains, channels_last, *fields)
+    schedule = schedule_for(pool, example, trains)
     schedule.streamline()
-    results = schedule.pooled(input, saved)
-    output, indices = results if pool.index_dtype else (results, allocate((0,), (1,), input.dtype))
-    return output, indices, allocate((0,), (1,), input.dtype) if saved is None else saved
+    allocate, pooled, indexed = schedule.backend.allocate, schedule.pooled, bool(pool.index_dtype)
+    nothing = (0,), (1,), example.dtype
+    kept: tuple[Sequence[int], Sequence[int], torch.dtype] = nothing
+    if opaque:
+        size = _opaque_bytes(pool, example.shape, schedule.output_shape)
+        assert size >= schedule.saved_bytes
+        kept = (size,), (1,), torch.uint8
+    elif trains and (dtype := saved_dtype(pool, example.dtype)):
+        kept = schedule.output_shape, schedule.output_strides, dtype
+
+    def forward(input: Tensor) -> Results:
+        saved = allocate(*kept)
+        if opaque:
+            saved[schedule.saved_bytes :] = 0  # equal inputs must give equal results
+        results = pooled(input, None if kept is nothing else saved)
+        output, indices = results if indexed else (results, allocate(*nothing))
+        return output, indices, saved
+
+    return forward
 
 
-def _backward_format(pool: Pool, gradient: Tensor, saved: Tensor, channels_last: bool) -> bool:
+def backward_format(pool: Pool, gradient: Tensor, saved: Tensor, channels_last: bool) -> bool:
     """The layout that the compiler chose, where the tensors show it."""
     shaped = saved if saved.dim() > 1 else gradient
     strides, rank = shaped.stride(), pool.rank
@@ -157,7 +181,9 @@ def _backward_format(pool: Pool, gradient: Tensor, saved: Tensor, channels_last:
 _strides = lru_cache(CACHED_SCHEDULES)(strides_in_format)
 
 
-def _schedule(pool: Pool, like: Tensor, shape: Sequence[int], channels_last: bool) -> Schedule:
+def backward_schedule(
+    pool: Pool, like: Tensor, shape: Sequence[int], channels_last: bool
+) -> Schedule:
     sizes = tuple(shape)
     return cached_schedule(
         pool, sizes, _strides(sizes, channels_last), like.dtype, like.device, True, True
@@ -171,16 +197,16 @@ def _as_saved(schedule: Schedule, saved: Tensor) -> Tensor:
 def _backward_fake(
     gradient: Tensor, saved: Tensor, input: Tensor, shape: list[int], last: bool, *fields: Any
 ) -> Tensor:
-    last = _backward_format(_as_pool(fields), gradient, saved, last)
+    last = backward_format(as_pool(fields), gradient, saved, last)
     return _empty(gradient, shape, last, gradient.dtype)
 
 
-def _backward(
+def run_backward(
     gradient: Tensor, saved: Tensor, input: Tensor, shape: list[int], last: bool, *fields: Any
 ) -> Tensor:
-    pool = _as_pool(fields)
-    last = _backward_format(pool, gradient, saved, last)
-    schedule = _schedule(pool, gradient, shape, last)
+    pool = as_pool(fields)
+    last = backward_format(pool, gradient, saved, last)
+    schedule = backward_schedule(pool, gradient, shape, last)
     into = _empty(gradient, shape, last, gradient.dtype) if last != schedule.channels_last else None
     kept = input if schedule.keeps_input else None
     return schedule.backward(gradient, _as_saved(schedule, saved), kept, into)
@@ -191,13 +217,15 @@ def _winners_fake(like: Tensor, saved: Tensor, shape: list[int], last: bool, *_:
 
 
 def _winners(like: Tensor, saved: Tensor, shape: list[int], last: bool, *fields: Any) -> Tensor:
-    schedule = _schedule(_as_pool(fields)._replace(index_dtype=torch.int64), like, shape, last)
+    schedule = backward_schedule(
+        as_pool(fields)._replace(index_dtype=torch.int64), like, shape, last
+    )
     return _in_format(schedule.indices(_as_saved(schedule, saved)), False)
 
 
 def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     input, ctx.trains, ctx.channels_last, *fields = inputs
-    ctx.pool, ctx.shape = _as_pool(fields), input.shape
+    ctx.pool, ctx.shape = as_pool(fields), input.shape
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(
@@ -217,7 +245,7 @@ def _pool_derivative(ctx: Any, gradient: Tensor | None, *_: Any) -> tuple[Tensor
 
 def _keep_for_double_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     _, saved, _, ctx.shape, ctx.channels_last, *fields = inputs
-    ctx.pool = _as_pool(fields)
+    ctx.pool = as_pool(fields)
     ctx.save_for_backward(saved)
 
 
@@ -235,21 +263,18 @@ def _backward_derivative(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...
     return result, *[None] * (4 + len(pool))
 
 
-def _unless_bare(real: Any, dispatch: Any, *arguments: Any, **named: Any) -> Any:
-    """Spares a compiled graph the trip through the dispatcher, which is half of its host time."""
-    if not named and is_bare(arguments[0]) and not arguments[0].is_meta:
-        return real(*arguments)
-    return dispatch(*arguments, **named)
-
-
 for _name, _real, _fake, _derivative, _keep in (
     ("pool", _pool, _pool_fake, _pool_derivative, _keep_for_backward),
-    ("pool_backward", _backward, _backward_fake, _backward_derivative, _keep_for_double_backward),
+    (
+        "pool_backward",
+        run_backward,
+        _backward_fake,
+        _backward_derivative,
+        _keep_for_double_backward,
+    ),
     ("winners", _winners, _winners_fake, None, None),
 ):
     _operator = f"flashpool::{_name}"
-    _overload = getattr(torch.ops.flashpool, _name).default
-    _overload._op = partial(_unless_bare, _real, _overload._op)
     torch.library.impl(_operator, DEVICE_TYPES, _real)
     torch.library.register_fake(_operator, _fake)
     if _derivative:

@@ -14,12 +14,13 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from flashpool.backend import ALIGNMENT
-from flashpool.eager import Runner
 from flashpool.errors import PoolError
 from flashpool.plain import PLAIN
 from flashpool.schedule import CACHED_SCHEDULES, cached_schedule
 
 Cache = TypeVar("Cache")
+Found = TypeVar("Found")
+Runner: TypeAlias = Callable[[Tensor], Any]
 Known: TypeAlias = list[tuple[Callable[[Tensor], bool], Runner]]
 
 _KINDS = 8  # of input with the same number of bytes, for one set of arguments
@@ -75,6 +76,19 @@ def repeatable(
         return prepared(input)
 
     return function
+
+
+def remembered(prepare: Callable[..., Found | None]) -> Callable[..., Found | None]:
+    """What `prepare` gives for a plain tensor like this one and these arguments, or else None.
+
+    It serves calls with further tensors, which cannot be part of a key.
+    """
+
+    def as_runner(*args: Any, **kwargs: Any) -> Runner | None:
+        found = prepare(*args, **kwargs)
+        return None if found is None else lambda _: found
+
+    return repeatable(lambda *_, **__: None, as_runner)
 
 
 def _guard(input: Tensor) -> Callable[[Tensor], bool]:

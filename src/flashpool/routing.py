@@ -13,12 +13,13 @@ from torch.autograd import forward_ad
 
 from flashpool.backend import DEVICE_TYPES
 from flashpool.decompose import decomposed, torch_has
-from flashpool.eager import Runner, runner
+from flashpool.eager import runner
 from flashpool.errors import PoolError
 from flashpool.layout import is_channels_last
 from flashpool.ops import pool_op
 from flashpool.plain import PLAIN, is_plain, is_transformed
 from flashpool.pool import Pool
+from flashpool.repeats import Runner
 from flashpool.schedule import schedule_for
 from flashpool.sharded import by_shard, is_sharded
 

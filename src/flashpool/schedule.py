@@ -28,7 +28,8 @@ from flashpool.trace import ceil_div
 from flashpool.windows import Window
 
 CACHED_SCHEDULES = 4096
-FUSE = True
+
+OneStep = Callable[[Tensor, Tensor | None], Tensor]  # from a source and what is saved
 
 
 class Schedule:
@@ -56,7 +57,7 @@ class Schedule:
         self.channels_last = is_channels_last(shape, strides, pool.rank)
         self.output_strides = strides_in_format(self.output_shape, self.channels_last)
         self.gradient_strides = strides_in_format(shape, self.channels_last)
-        self._trains, self._indexed = trains, False  # whether the one pass writes the indices
+        self._trains, self._indexed = trains, False  # whether the last pass writes the indices
         self.keeps_input = trains and pool.reduction == "lp"
         self.saved_bytes = 0
         self.stager: Stager | None = None  # stays None if there is nothing to compute
@@ -94,11 +95,8 @@ class Schedule:
             passes = [step._replace(windows=(*slab, *step.windows[len(slab) :])) for step in passes]
         parts = pool, passes, divisor, self.dtype, saves, self.backend
         self.stager = stager = Stager(*parts, own_offsets=not self.one_offset)
-        self._indexed = (
-            bool(pool.index_dtype)
-            and (len(passes) == 1 or (FUSE and self.backend.scratch_bytes is None))
-            and not self.one_offset
-        )
+        # Slabs would each need their own part of the indices.
+        self._indexed = bool(pool.index_dtype) and self._slabs.total == 1 and not self.one_offset
         if stager.saved_dtype and (self._trains or not self._indexed or len(passes) > 1):
             self._slab_saved = stager.saved_starts[-1] * stager.saved_dtype.itemsize
             self.saved_bytes = self._slab_saved * len(self._slabs.starts())
@@ -129,13 +127,14 @@ class Schedule:
         in_order = [strides[axis] for axis in self._order]
         if self._slabs.total > 1:
             in_order[0 if self.channels_last else -self.pool.rank - 1] = self._plane_stride
-        if self._indexed:
-            inner = self.shape[1] if self.channels_last else 1
-            plane = prod(self.shape[-self.pool.rank :])
-            return self.stager.indexed(
-                self.stager.forward(in_order, alignment), inner, plane, self._trains
-            )
-        return self.stager.forward(in_order, alignment)
+        stages = self.stager.forward(in_order, alignment)
+        if not self._indexed:
+            return stages
+        inner, plane = (
+            self.shape[1] if self.channels_last else 1,
+            prod(self.shape[-self.pool.rank :]),
+        )
+        return self.stager.indexed(stages, inner, plane, self._trains)
 
     def backward_stages(self) -> list[Stage]:
         return self.stager.backward() if self.stager else []
@@ -178,19 +177,33 @@ class Schedule:
 
     def streamline(self) -> None:
         """Makes `pooled` take as few steps of Python as it can, which compiles the forward."""
-        if self.pooled != self.forward or self.copies or self.pool.index_dtype:
-            return
-        if not (launch := self._forward.only_launch()):
-            return
-        allocate, shape, strides = self._allocate, self.output_shape, self.output_strides
-        dtype = self.dtype
+        if self.pooled == self.forward and not (self.copies or self.pool.index_dtype):
+            self.pooled = (
+                self._in_one_step(self._forward, self.output_shape, self.output_strides)
+                or self.forward
+            )
 
-        def forward(input: Tensor, saved: Tensor | None = None) -> Tensor:
-            output = allocate(shape, strides, dtype)
-            launch(input.data_ptr(), output.data_ptr(), 0 if saved is None else saved.data_ptr(), 0)
-            return output
+    def backward_in_one_step(self) -> OneStep | None:
+        """The backward of a gradient that `is_ready`, if that is one kernel and needs no input."""
+        if self.keeps_input:
+            return None
+        return self._in_one_step(self._backward, self.shape, self.gradient_strides)
 
-        self.pooled = forward
+    def _in_one_step(
+        self, program: Program, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> OneStep | None:
+        if not (launch := program.only_launch()):
+            return None
+        allocate, dtype = self._allocate, self.dtype
+
+        def run(source: Tensor, saved: Tensor | None = None) -> Tensor:
+            target = allocate(shape, strides, dtype)
+            launch(
+                source.data_ptr(), target.data_ptr(), 0 if saved is None else saved.data_ptr(), 0
+            )
+            return target
+
+        return run
 
     def indices(self, saved: Tensor | None, into: Tensor | None = None) -> Tensor:
         assert self.pool.index_dtype is not None

@@ -15,17 +15,18 @@ from flashpool import backend as backends
 from flashpool.arguments import INDEX_DTYPES, Size, integers, strides
 from flashpool.arrays import from_array
 from flashpool.backend import DEVICE_TYPES
-from flashpool.eager import Runner
 from flashpool.entry import Function, is_proxied, publish
 from flashpool.errors import PoolError, in_context
 from flashpool.kernels.unpool import blank_index
 from flashpool.layout import is_channels_last
 from flashpool.plain import is_bare, is_plain
 from flashpool.pool import FLOATS
-from flashpool.repeats import repeatable
+from flashpool.repeats import remembered
 from flashpool.routing import autocasts, check_strided
 from flashpool.sharded import by_shard, is_sharded
 from flashpool.unpooling import Geometry, Unpooling, unpooling_for
+
+Direct = Callable[[Tensor, Tensor], Tensor]  # from an input and its indices
 
 
 def max_unpool(
@@ -56,17 +57,12 @@ def max_unpool(
 def unpooling(name: str, rank: int) -> Function[...]:
     axes = [None] * rank  # as in `entry.pooling`
 
-    def prepare(
-        input: Tensor, index_dtype: torch.dtype, *args: Any, **kwargs: Any
-    ) -> Runner | None:
+    @remembered
+    def known(input: Tensor, index_dtype: torch.dtype, *args: Any, **kwargs: Any) -> Direct | None:
         parsed = _parse(len(axes), input, *args, **kwargs)
         if index_dtype not in INDEX_DTYPES or autocasts(input, "unpool", len(axes)):
             return None
-        run = _direct(*parsed, input, index_dtype)
-        return run and (lambda _: run)
-
-    # The indices cannot be part of a key, so a repeated call finds what to do with them.
-    known = repeatable(lambda *_, **__: None, prepare)
+        return _direct(*parsed, input, index_dtype)
 
     def function(input: Any, indices: Any, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -144,7 +140,7 @@ def _unpool(lengths: tuple[int, ...], geometry: Geometry, input: Tensor, indices
 
 def _direct(
     lengths: tuple[int, ...], geometry: Geometry, input: Tensor, index_dtype: torch.dtype
-) -> Callable[[Tensor, Tensor], Tensor] | None:
+) -> Direct | None:
     """What takes the call straight to the kernels, if anything may."""
     ours = input.device.type in DEVICE_TYPES and is_plain(input)
     if not (ours and input.numel() and prod(lengths)):

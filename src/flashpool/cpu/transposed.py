@@ -99,6 +99,8 @@ def most_planes(job: Job) -> int:
         return 0
     if job.strides[1:] != dense_strides(job.source.extents)[1:]:
         return 0
+    if isinstance(job, Indexed) and job.earlier:
+        return 0  # their labels are not in the scratch
     if isinstance(job, Indexed) and (job.inner, job.plane) != (1, prod(job.source.extents[1:])):
         return 0  # an index would also count along the first axis
     return min(planes.count, planes_in_scratch(plane, job.dtype.itemsize))

@@ -78,6 +78,8 @@ class GpuRules(Backend):
         spacing = 1 if last.pooled or group == 1 else min(8, ceil_power(last.length // width))
         several_axes = sum(window.pooled for window in job.windows) > 1
         unroll = 2 if total <= 16 or several_axes else 4 if last.pooled else 8
+        if job.saved and several_axes and not last.pooled and total > 256:
+            unroll = 4
         trips = ceil_div(total, unroll * group)
         block = Runtime(isqrt(trips) * unroll * group) if trips > 128 else 0
         threads = Threads(max(128, group * spacing), 1, group, spacing)
@@ -115,8 +117,11 @@ class GpuRules(Backend):
         if along_rows:
             lanes, runs, spacing = 1, (gcd(loads, span), gcd(stores, span)), 1
         else:
-            lanes, runs = gcd(loads, stores, max(32 // span, 1)), (1, 1)
-            spacing = min(max(256 // group, 8), 512 // group, WARP // min(lanes, 2))
+            # With labels, more lanes are no faster, and take three times as long to compile.
+            lanes, runs = gcd(loads, stores, 2 if job.saved else 8, max(32 // span, 1)), (1, 1)
+            spacing = min(
+                max(256 // group, 16 if job.saved else 8), 512 // group, WARP // min(lanes, 2)
+            )
         threads = Threads(max(128, group * spacing), 1, group, spacing)
         return Slide(with_fixed_windows(job), axis, span, lanes, *runs, threads=threads)
 
@@ -178,9 +183,12 @@ def _row_patch(job: Job, loads: int, stores: int) -> tuple[list[int], int]:
     for axis in shared[-2:]:
         if job.windows[axis].stride == 1:
             one_thread_wide = job.target.extents[-1] * job.writes.itemsize <= ACCESS_BYTES
-            size = 2 if len(shared) > 1 or one_thread_wide else 8 if narrow else 4
+            tall = narrow and not (job.index_dtype and taps > 9)
+            size = 2 if len(shared) > 1 or one_thread_wide else 8 if tall else 4
         elif job.backward:
             size = 1 if axis != shared[-1] else 4 if stores < 4 and taps <= 9 else 2
+        elif job.index_dtype and periods[-1] == 1:
+            size = 2 if taps <= 9 else 1
         else:
             size = 4 if taps <= 9 and (narrow or job.saved) else 1
         periods[axis] = fitted(job, axis, size)
@@ -251,6 +259,8 @@ def _group(job: Job, loads: int, items: int) -> int:
     if last.pooled and 16 < loads <= 32 and 32 * items < BUSY_THREADS:
         most = 16  # so few threads wait on each trip, and should make only one
     least = 1 if loads <= 4 else 16 if last.pooled else 4
+    if last.pooled and job.saved and any(window.pooled for window in outer):
+        least = min(least, 8)  # merging winners costs more than merging sums
     if last.pooled and loads <= 64 and (last.reach > last.stride or any(w.pooled for w in outer)):
         least = floor_power(max(loads // 8, 1))  # neighbouring windows fill the lines
     return min(max(ceil_power(ceil_div(BUSY_THREADS, items)), least), most)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from math import prod
 
-from flashpool.kernels.access import Access, start_of
+from flashpool.kernels.access import Access
 from flashpool.kernels.jobs import Job, JobKernel
 from flashpool.trace import (
     Machine,
@@ -109,15 +109,25 @@ class Reduce(ByWindow):
         taps[-1] = taps[-1] * width
         origin = dot(starts, job.source.strides)
         gaps = [w.dilation * step for w, step in zip(job.windows, job.source.strides, strict=True)]
-        offset = dot(taps, gaps)
+        offset, wanted, mask = dot(taps, gaps), [number < prod(self.loads)], True
+        by_lane = job.windows[-1].pooled and width > 1
+        copied = [
+            w.copies_edge and not (by_lane and i == len(item) - 1)
+            for i, w in enumerate(job.windows)
+        ]
+        for axis, window in enumerate(job.windows):
+            if copied[axis]:
+                position = starts[axis] + taps[axis] * window.dilation
+                offset += (window.source(position) - position) * job.strides[axis]
+                wanted.append(window.is_padded(position))
         if self.realign:
             lead = (origin + offset) & (width - 1)
             taps[-1], offset = taps[-1] - lead, offset - lead
-        wanted, mask = [number < prod(self.loads)], True
+        there = list(wanted)
         for axis, (window, at) in enumerate(zip(job.windows, item, strict=True)):
             last = axis == len(item) - 1
-            if not window.pooled:
-                wanted.append(not last or machine.inside(at, width, window.length))
+            if not window.pooled or copied[axis]:
+                wanted.append(window.pooled or not last or machine.inside(at, width, window.length))
                 continue
             # Real taps are those from `low` up to the window's end or the input's.
             low = starts[axis] if window.before == 0 else maximum(starts[axis], 0)
@@ -129,35 +139,30 @@ class Reduce(ByWindow):
                 wanted.append(within(position + (width - 1), room + (width - 1)))
             else:
                 wanted.append(machine.inside(position, width if last else 1, room))
-        (value,) = job.load(Access(machine, [origin, offset], width, every(*wanted)))
-        value = where(mask, value, job.neutral)
-        if any(window.mode for window in job.windows):
-            value = self._padded(value, starts, taps, wanted[0])
-        return job.enter((value,), (), dot(taps, job.place_values))
+            if window.mode:
+                end = minimum(window.stop(at), window.length + window.after) - starts[axis]
+                there.append(
+                    within(machine.ramp(taps[axis] * window.dilation, width if last else 1), end)
+                )
+            else:
+                there.append(mask if last and self.realign else wanted[-1])
+        access = Access(machine, [origin, offset], width, every(*wanted))
+        (value,) = job.load(access)
+        if any(window.mode == "zeros" for window in job.windows):
+            value, mask = where(mask, value, 0), every(*there)
+        elif by_lane and job.windows[-1].copies_edge:
+            real = mask if self.realign else access.mask
+            mask = every(*there)
+            value = where(real, value, self._copies(access, starts[-1] + taps[-1], mask & ~real))
+        return job.enter((where(mask, value, job.neutral),), (), dot(taps, job.place_values))
 
-    def _padded(
-        self, value: Value, starts: list[Number], taps: list[Number], wanted: Number
-    ) -> Value:
-        """What was loaded, with the padding's values where the taps lie in it."""
-        job, machine, last = self.job, value.machine, self.job.windows[-1]
-        real, places = [], list(starts)
-        if last.pooled:
-            taps = [*taps[:-1], machine.ramp(taps[-1], self.width)]
-            wanted = every(wanted, within(taps[-1], last.size))
-        for axis, window in enumerate(job.windows):
-            if window.pooled:
-                position = starts[axis] + taps[axis] * window.dilation
-                wanted = every(wanted, window.is_padded(position))
-                real.append(within(position, window.length))
-                places[axis] = window.source(position) if window.mode else position
-        pad, source = wanted & ~every(*real), start_of(machine, "source", job.reads)
-        if not any(window.copies_edge for window in job.windows):
-            return where(wanted, where(pad, 0, value), job.neutral)
-        offsets = dot(places, job.strides)
-        copy = (
-            source.gather(offsets, pad) if last.pooled else (source + offsets).load(self.width, pad)
+    def _copies(self, access: Access, first: Number, wanted: Value) -> Value:
+        """What the padding holds in the lanes of an access from position `first` of its row."""
+        job, window = self.job, self.job.windows[-1]
+        row = access.pointer("source", job.reads) + (0 - first)
+        return row.gather(window.source(access.machine.ramp(first, self.width)), wanted).to(
+            job.dtype
         )
-        return where(pad, copy.to(value.dtype), value)
 
 
 def tree(job: Job, states: Sequence[State]) -> State:
