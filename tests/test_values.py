@@ -90,7 +90,7 @@ def test_long_windows_need_no_padded_copy(target, name, sizes, layout, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", ["avg_pool2d", "max_pool2d"])
-@pytest.mark.parametrize(("size", "stride", "padding"), [(3, 2, 1), (19, 18, 4), (15, 8, 7)])
+@pytest.mark.parametrize(("size", "stride", "padding"), [(5, 3, 1), (19, 18, 4), (15, 8, 7)])
 def test_strided_windows_need_no_padded_copy(target, name, mode, size, stride, padding):
     options = {"kernel_size": size, "stride": stride, "padding": padding, "ceil_mode": True}
     check(Call(name, (1, 2, 24, 28), options | {"padding_mode": mode}, values="ties"), target)

@@ -10,11 +10,13 @@ import torch
 
 from flashpool.backend import Backend, Launch, Request
 from flashpool.cpu import launch
+from flashpool.cpu.accumulate import Accumulate
 from flashpool.cpu.caches import (
     AHEAD_BYTES,
     along_window,
     elements_ahead,
     next_band,
+    next_rows,
     next_strip,
     streaming,
     swept,
@@ -148,6 +150,8 @@ class CpuBackend(Backend):
         return Packed(fixed, lanes, ahead=(elements_ahead(job.reads), elements_ahead(job.writes)))
 
     def reduce(self, job: Job, alignment: int) -> Kernel:
+        if _accumulates(job):
+            return self.accumulate(job)
         *outer, last = job.windows
         full, unroll = self.host.lanes(job.dtype), 1
         # Several results side by side hide the wait for each.
@@ -164,6 +168,12 @@ class CpuBackend(Backend):
         back = not last.pooled and last.length >= width
         free, prefetch = with_free_windows(job), (ahead and Runtime(ahead), 0)
         return Walk(free, width, blocks, unroll, ahead=prefetch, steps_back=back)
+
+    def accumulate(self, job: Job) -> Kernel:
+        # Several rows in one page would confuse the hardware's prefetcher.
+        unroll = 4 if job.saved or job.strides[-2] * job.reads.itemsize >= 2048 else 1
+        width, ahead = 2 * self.host.lanes(job.dtype), (next_rows(job, unroll), 0)
+        return Accumulate(with_free_windows(job), width, unroll, ahead=ahead)
 
     def spread(self, job: Job, alignment: int) -> Kernel:
         last, planes, full = job.windows[-1], 1, self.host.lanes(job.dtype)
@@ -199,6 +209,17 @@ def _block(taps: int, step: int) -> int:
     """Taps for each partial sum of a long axis: whole trips, even of an unrolled loop."""
     loads = ceil_div(taps, step)
     return Runtime(isqrt(loads) // 4 * 4 * step) if loads > 256 else 0
+
+
+def _accumulates(job: Job) -> bool:
+    """Whether one long window runs over many channels. A longer sum needs partial results."""
+    *outer, channels = job.windows
+    if channels.pooled or channels.length < 96 or [w for w in outer if w.pooled] != outer[-1:]:
+        return False
+    bound_by_memory = job.saved is not None or job.reads.itemsize >= 4
+    return bound_by_memory and any(
+        24 <= w.size <= 512 and not (w.before or w.mode) for w in outer[-1:]
+    )
 
 
 def _packs(job: Job, lanes: int, host: Host) -> bool:

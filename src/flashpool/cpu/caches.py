@@ -134,6 +134,12 @@ def next_strip(job: Job, width: int) -> int:
     )
 
 
+def next_rows(job: Job, rows: int) -> int:
+    """For a thread that reads this many rows side by side: whole such groups, and far enough."""
+    group = max(rows * job.strides[-2], 1)
+    return Runtime(group * ceil_div(elements_ahead(job.reads), group))
+
+
 def next_band(job: Job, periods: Sequence[int], host: Host) -> tuple[int, int]:
     """In the source and the target: a whole number of bands of patches ahead, and far enough."""
     rows = [axis for axis, window in enumerate(job.windows[:-1]) if window.pooled][-1:]

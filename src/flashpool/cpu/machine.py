@@ -79,7 +79,7 @@ class LlvmMachine(MemoryMachine):
             outer = unravel(number, extents[:-1]) if extents[:-1] else []
             first = number * row
             for column in self.range(begin - minimum(begin, first), minimum(end - first, row)):
-                yield [*map(self._opaque, outer), self._opaque(column)]
+                yield [*map(self.opaque, outer), self.opaque(column)]
 
     def loops(self, extents: Sequence[Number]) -> Iterator[list[Number]]:
         """Nested loops over a whole grid."""
@@ -87,11 +87,11 @@ class LlvmMachine(MemoryMachine):
             yield []
             return
         for first in [0] if is_one(extents[0]) else self.range(0, extents[0]):
-            hidden = self._opaque(first)
+            hidden = self.opaque(first)
             yield from ([hidden, *rest] for rest in self.loops(extents[1:]))
 
-    def _opaque(self, counter: Number) -> Number:
-        """Hidden from LLVM's strength reduction, which can spend a second on a tile's addresses."""
+    def opaque(self, counter: Number) -> Number:
+        """Hidden from LLVM, whose strength reduction can spend a second on a tile's addresses."""
         if not isinstance(counter, Value):
             return counter
         hidden = self._builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [counter.ref], False)

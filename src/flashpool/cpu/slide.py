@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from flashpool.cpu.machine import LlvmMachine
+from flashpool.cpu.buffer import Buffer
 from flashpool.kernels.access import Access
 from flashpool.kernels.edges import mended
 from flashpool.kernels.jobs import JobKernel
@@ -24,22 +24,6 @@ from flashpool.trace import (
 )
 
 RADIX = 4
-
-
-class Buffer:
-    """States in a thread's scratch memory."""
-
-    def __init__(self, machine: Machine, like: State, count: int) -> None:
-        assert isinstance(machine, LlvmMachine)
-        self.width = like[0].width
-        self.fields = [machine.scratch(value.dtype, count) for value in like]
-
-    def __getitem__(self, at: Number) -> State:
-        return tuple((field + at).load(self.width) for field in self.fields)
-
-    def __setitem__(self, at: Number, state: State) -> None:
-        for field, value in zip(self.fields, state, strict=True):
-            (field + at).store(value)
 
 
 @dataclass(frozen=True)
