@@ -337,6 +337,37 @@ KERNELS = {
     ),
     "merged planes": Call("adaptive_max_pool3d", (2, 9, 8, 8, 8), {"output_size": 2}),
     "wide windows, many channels": Call("max_pool2d", (2, 72, 9, 9), {"kernel_size": 4}),
+    "rows of many channels": Call("adaptive_max_pool2d", (2, 100, 5, 7), {"output_size": 1}),
+    "rows of many channels, in bins": Call(
+        "adaptive_avg_pool1d", (1, 2060, 53), {"output_size": 2}
+    ),
+    "overhanging zeros": Call(
+        "max_pool2d",
+        (1, 2, 24, 28),
+        {
+            "kernel_size": (19, 21),
+            "stride": 18,
+            "padding": 4,
+            "ceil_mode": True,
+            "padding_mode": "zeros",
+        },
+    ),
+    "strided reflections": Call(
+        "max_pool2d",
+        (1, 2, 27, 45),
+        {
+            "kernel_size": 19,
+            "stride": 17,
+            "padding": 9,
+            "return_indices": True,
+            "padding_mode": "reflect",
+        },
+    ),
+    "reflected blocks": Call(
+        "avg_pool1d",
+        (1, 2, 70),
+        {"kernel_size": 48, "stride": 8, "padding": ((40, 4),), "padding_mode": "reflect"},
+    ),
     "box": Call("avg_pool3d", (1, 2, 9, 8, 12), {"kernel_size": 7, "stride": 1, "padding": 3}),
 }
 

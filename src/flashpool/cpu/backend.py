@@ -200,7 +200,8 @@ class CpuBackend(Backend):
         else:
             registers = self._side_by_side(job) if window.size <= 512 else 1
             lanes = self.row_width(job.windows[-1].length, job.dtype, registers)
-            stretch = window.size * ceil_div(32, window.size)
+            count, most = job.target.extents[axis], window.size * ceil_div(32, window.size)
+            stretch = Runtime(ceil_div(count, ceil_div(count, most)))  # even, for the threads
             ahead = lanes, lanes
         return Slide(with_fixed_windows(job), axis, lanes, stretch, ahead=ahead)
 
