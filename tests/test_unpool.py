@@ -8,13 +8,15 @@ from calls import FLOATS, LAYOUTS, laid_out
 import flashpool as fp
 
 
-@pytest.fixture(params=["shortcut", "table"])
+@pytest.fixture(params=["shortcut", "shortcut in 64 bits", "table"])
 def either_path(request, target, monkeypatch):
     """A GPU takes its shortcut only for large outputs."""
-    if request.param == "shortcut":
+    if request.param != "table":
         if target.name == "cpu":
             pytest.skip("a CPU has one path")
         monkeypatch.setattr("flashpool.gpu.unpool.SHORTCUT_FROM", 0)
+    if "64" in request.param:
+        monkeypatch.setattr("flashpool.unpooling.NARROW", 0)
 
 
 def expected_of(input, indices, upstream, rank):

@@ -34,6 +34,7 @@ from flashpool.cpu.host import Host
 from flashpool.decompose import decomposed
 from flashpool.entry import PARSERS
 from flashpool.passes import ALGORITHMS
+from flashpool.schedule import Schedule
 
 SHARDS = range(4)  # so that the examples can run in parallel
 
@@ -90,7 +91,7 @@ def test_long_windows_need_no_padded_copy(target, name, sizes, layout, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", ["avg_pool2d", "max_pool2d"])
-@pytest.mark.parametrize(("size", "stride", "padding"), [(5, 3, 1), (19, 18, 4), (15, 8, 7)])
+@pytest.mark.parametrize(("size", "stride", "padding"), [(5, 3, 1), (19, 18, 4), (15, 8, 3)])
 def test_strided_windows_need_no_padded_copy(target, name, mode, size, stride, padding):
     options = {"kernel_size": size, "stride": stride, "padding": padding, "ceil_mode": True}
     check(Call(name, (1, 2, 24, 28), options | {"padding_mode": mode}, values="ties"), target)
@@ -181,6 +182,15 @@ def test_kernels_for_64_bit_positions_match_the_reference(target, monkeypatch):
         assert all(kernel.wide for kernel in target.launched)
 
     for_calls(target, 0, lambda rng: rng.choice([random_call, sliding_call])(rng), test)
+
+
+def test_a_short_last_pass_gives_indices_beyond_32_bits():
+    pool, shape = PARSERS["adaptive_max_pool1d"](1, True), (1, 1, 2**32)
+    schedule = Schedule(
+        pool, shape, (2**32, 2**32, 1), torch.uint8, torch.device("cpu"), True, False
+    )
+    *earlier, last = schedule.forward_stages()
+    assert earlier and last.kernel.job.index_dtype and last.kernel.wide
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

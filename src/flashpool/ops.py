@@ -20,13 +20,7 @@ from flashpool.decompose import decomposed
 from flashpool.layout import is_channels_last, strides_in_format
 from flashpool.passes import SHARED_BLOCK, takes_one_pass
 from flashpool.pool import Pool
-from flashpool.schedule import (
-    CACHED_SCHEDULES,
-    Schedule,
-    cached_schedule,
-    dense,
-    schedule_for,
-)
+from flashpool.schedule import CACHED_SCHEDULES, Schedule, cached_schedule, dense, schedule_for
 from flashpool.stages import saved_dtype
 
 Results = tuple[Tensor, Tensor, Tensor]
@@ -48,7 +42,7 @@ for _name, _schema in _SCHEMAS.items():
     torch.library.define(f"flashpool::{_name}", _schema, tags=_tags)
 
 
-def pool_op(pool: Pool, input: Tensor, trains: bool) -> tuple[Tensor, Tensor, Tensor]:
+def pool_op(pool: Pool, input: Tensor, trains: bool) -> Results:
     """The output, the indices and what backward needs; the last two may be empty."""
     channels_last = is_channels_last(input.shape, input.stride(), pool.rank)
     return torch.ops.flashpool.pool(input, trains, channels_last, *pool)
@@ -119,9 +113,7 @@ def _opaque_bytes(pool: Pool, input_shape: Sequence[int], output_shape: Sequence
     return offsets * (3 if short else 6)
 
 
-def _pool_fake(
-    input: Tensor, trains: bool, channels_last: bool, *fields: Any
-) -> tuple[Tensor, Tensor, Tensor]:
+def _pool_fake(input: Tensor, trains: bool, channels_last: bool, *fields: Any) -> Results:
     pool = as_pool(fields)
     shape = pool.output_shape(input.shape, input.dtype)
     if trains and _is_opaque(pool):
@@ -243,7 +235,7 @@ def _pool_derivative(ctx: Any, gradient: Tensor | None, *_: Any) -> tuple[Tensor
     return differentiable_backward(pool, gradient, saved, kept, ctx.shape, ctx.channels_last), *rest
 
 
-def _keep_for_double_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _keep_for_second(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     _, saved, _, ctx.shape, ctx.channels_last, *fields = inputs
     ctx.pool = as_pool(fields)
     ctx.save_for_backward(saved)
@@ -265,13 +257,7 @@ def _backward_derivative(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...
 
 for _name, _real, _fake, _derivative, _keep in (
     ("pool", _pool, _pool_fake, _pool_derivative, _keep_for_backward),
-    (
-        "pool_backward",
-        run_backward,
-        _backward_fake,
-        _backward_derivative,
-        _keep_for_double_backward,
-    ),
+    ("pool_backward", run_backward, _backward_fake, _backward_derivative, _keep_for_second),
     ("winners", _winners, _winners_fake, None, None),
 ):
     _operator = f"flashpool::{_name}"

@@ -70,7 +70,7 @@ class Stager:
         number, starts = len(before), self.saved_starts
         earlier = tuple(
             (
-                canonical(step.windows, dense_strides([w.length for w in step.windows]))[0],
+                canonical(step.windows, _dense(step.windows))[0],
                 starts[number] - start,
             )
             for step, start in zip(self.passes[:number], starts, strict=False)
@@ -91,7 +91,7 @@ class Stager:
         stages = []
         for number, step in enumerate(self.passes):
             if number:
-                strides, alignment = dense_strides([w.length for w in step.windows]), ALIGNMENT
+                strides, alignment = _dense(step.windows), ALIGNMENT
             job = self._job(number, *canonical(step.windows, strides))
             stages.append(self.stage(number, step.algorithm, job, alignment))
         return stages
@@ -99,7 +99,7 @@ class Stager:
     def backward(self) -> list[Stage]:
         stages = []
         for number, step in reversed(list(enumerate(self.passes))):
-            windows, _ = canonical(step.windows, dense_strides([w.length for w in step.windows]))
+            windows, _ = canonical(step.windows, _dense(step.windows))
             job = self._adjoint(self._job(number, windows, ()), number)
             for algorithm, each in backward_jobs(
                 step.algorithm, job, self.backend, self.own_offsets
@@ -124,7 +124,7 @@ class Stager:
             width,
             self.backend.ahead_bytes // self.pool.index_dtype.itemsize,
             threads=_streaming(width),
-            wide=any(_is_wide(w, dense_strides([each.length for each in w])) for w in passes),
+            wide=any(_is_wide(w, _dense(w)) for w in passes),
         )
         return Stage(kernel, self.pool.index_dtype, prod(outputs))
 
@@ -141,7 +141,7 @@ class Stager:
             self.backend.ahead_bytes // self.pool.index_dtype.itemsize,
             reports_strays,
             threads=_streaming(width),
-            wide=_is_wide(windows, dense_strides([window.length for window in windows])),
+            wide=_is_wide(windows, _dense(windows)),
         )
         return Stage(kernel, self.saved_dtype, self.saved_starts[-1])
 
@@ -177,6 +177,8 @@ class Stager:
         elements = prod(job.lengths if isinstance(job, Runs) else job.target.extents)
         wide = _is_wide(job.windows, job.strides) or elements >= NARROW
         wide |= isinstance(job, Linear) and max(abs(job.divisor), job.gain) >= NARROW
+        for windows, distance in job.earlier if isinstance(job, Indexed) else ():
+            wide |= _is_wide(windows, _dense(windows)) or distance >= NARROW
         request = Request(algorithm, _in_rows(job) if algorithm == "tile" else job, alignment)
         kernel = replace(self.backend.choose(request), wide=wide)
         saved_at = self.saved_starts[number] * job.saved.itemsize if job.saved else 0
@@ -189,6 +191,11 @@ def saved_dtype(pool: Pool, dtype: torch.dtype, taps: int = 1) -> torch.dtype | 
         return widened(dtype) if pool.reduction == "lp" else None
     kinds = (torch.uint8, torch.int16, torch.int32, torch.int64)
     return next(kind for kind in kinds if taps <= torch.iinfo(kind).max)
+
+
+def _dense(windows: Sequence[Window]) -> tuple[int, ...]:
+    """The strides of their input, if it is dense."""
+    return dense_strides([window.length for window in windows])
 
 
 def _streaming(width: int) -> Threads:

@@ -150,7 +150,8 @@ class IfNeeded(Kernel):
 
 
 def _table_is_needed(machine: Machine) -> Value:
-    return (machine.pointer("saved", machine.index) + _SHORTCUT_HOLDS).load(1).equals(0)
+    """The shortcut's flag is the first, and it zeroes only 32 bits of it."""
+    return machine.pointer("saved", torch.int32).load(1).equals(0)
 
 
 def unpooler(backend: Backend, unpool: Unpool, wide: bool, find_shortcut: FindShortcut) -> Unpooler:
@@ -190,9 +191,8 @@ def unpooler(backend: Backend, unpool: Unpool, wide: bool, find_shortcut: FindSh
             shortcut.run(input, indices, output, table.data_ptr())
         fill(table, indices)
         place(input.data_ptr(), output.data_ptr(), table.data_ptr(), 0)
-        return table[_IN_RANGE], (indices, table[_SHORTCUT_HOLDS].clone()) if shortcut else (
-            indices,
-        )
+        saved = (indices, table[_SHORTCUT_HOLDS].clone()) if shortcut else (indices,)
+        return table[_IN_RANGE], saved
 
     def backward(gradient: Tensor, result: Tensor, indices: Tensor, *flag: Tensor) -> None:
         table = new_table(*flag)

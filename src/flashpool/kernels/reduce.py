@@ -25,6 +25,7 @@ from flashpool.trace import (
     where,
     within,
 )
+from flashpool.windows import Window
 
 Bounds = tuple[Number, Number, Number]  # of a loop: start, stop and step
 Body = Callable[[Number], State]
@@ -111,41 +112,28 @@ class Reduce(ByWindow):
         gaps = [w.dilation * step for w, step in zip(job.windows, job.source.strides, strict=True)]
         offset, wanted, mask = dot(taps, gaps), [number < prod(self.loads)], True
         by_lane = job.windows[-1].pooled and width > 1
-        copied = [
-            w.copies_edge and not (by_lane and i == len(item) - 1)
-            for i, w in enumerate(job.windows)
-        ]
-        for axis, window in enumerate(job.windows):
-            if copied[axis]:
-                position = starts[axis] + taps[axis] * window.dilation
-                offset += (window.source(position) - position) * job.strides[axis]
-                wanted.append(window.is_padded(position))
+        # Along these axes a load lies in the padding whole, so it can move to what that copies.
+        moved = [axis for axis, w in enumerate(job.windows[: len(item) - by_lane]) if w.copies_edge]
+        for axis in moved:
+            window = job.windows[axis]
+            position = starts[axis] + taps[axis] * window.dilation
+            offset += (window.source(position) - position) * job.strides[axis]
+            wanted.append(window.is_padded(position))
         if self.realign:
             lead = (origin + offset) & (width - 1)
             taps[-1], offset = taps[-1] - lead, offset - lead
-        there = list(wanted)
+        there = list(wanted)  # whether a tap has a value, if only of the padding
         for axis, (window, at) in enumerate(zip(job.windows, item, strict=True)):
-            last = axis == len(item) - 1
-            if not window.pooled or copied[axis]:
-                wanted.append(window.pooled or not last or machine.inside(at, width, window.length))
-                continue
-            # Real taps are those from `low` up to the window's end or the input's.
-            low = starts[axis] if window.before == 0 else maximum(starts[axis], 0)
-            room = maximum(minimum(window.stop(at), window.length) - low, 0)
-            position = starts[axis] - low if window.before != 0 else 0
-            position = position + taps[axis] * window.dilation
-            if last and self.realign:
-                mask = within(machine.ramp(position, width), room)
-                wanted.append(within(position + (width - 1), room + (width - 1)))
-            else:
-                wanted.append(machine.inside(position, width if last else 1, room))
-            if window.mode:
-                end = minimum(window.stop(at), window.length + window.after) - starts[axis]
+            lanes = width if axis == len(item) - 1 else 1
+            if not window.pooled:
+                wanted.append(axis < len(item) - 1 or machine.inside(at, width, window.length))
+            elif axis not in moved:
+                some, each = self._in_input(machine, window, at, taps[axis], lanes)
+                wanted.append(some)
+                mask = each if lanes > 1 and self.realign else mask
                 there.append(
-                    within(machine.ramp(taps[axis] * window.dilation, width if last else 1), end)
+                    _in_padded(machine, window, at, taps[axis], lanes) if window.mode else each
                 )
-            else:
-                there.append(mask if last and self.realign else wanted[-1])
         access = Access(machine, [origin, offset], width, every(*wanted))
         (value,) = job.load(access)
         if any(window.mode == "zeros" for window in job.windows):
@@ -156,13 +144,31 @@ class Reduce(ByWindow):
             value = where(real, value, self._copies(access, starts[-1] + taps[-1], mask & ~real))
         return job.enter((where(mask, value, job.neutral),), (), dot(taps, job.place_values))
 
+    def _in_input(
+        self, machine: Machine, window: Window, at: Number, tap: Number, lanes: int
+    ) -> tuple[Number, Number]:
+        """Whether any of the taps from `tap` on is real, and whether each is."""
+        # Real taps are those from `low` up to the window's end or the input's.
+        start = window.start(at)
+        low = start if window.before == 0 else maximum(start, 0)
+        room = maximum(minimum(window.stop(at), window.length) - low, 0)
+        position = (start - low if window.before != 0 else 0) + tap * window.dilation
+        if lanes > 1 and self.realign:
+            each = within(machine.ramp(position, lanes), room)
+            return within(position + (lanes - 1), room + (lanes - 1)), each
+        return (machine.inside(position, lanes, room),) * 2
+
     def _copies(self, access: Access, first: Number, wanted: Value) -> Value:
         """What the padding holds in the lanes of an access from position `first` of its row."""
         job, window = self.job, self.job.windows[-1]
         row = access.pointer("source", job.reads) + (0 - first)
-        return row.gather(window.source(access.machine.ramp(first, self.width)), wanted).to(
-            job.dtype
-        )
+        sources = window.source(access.machine.ramp(first, self.width))
+        return row.gather(sources, wanted).to(job.dtype)
+
+
+def _in_padded(machine: Machine, window: Window, at: Number, tap: Number, lanes: int) -> Number:
+    end = minimum(window.stop(at), window.length + window.after) - window.start(at)
+    return within(machine.ramp(tap * window.dilation, lanes), end)
 
 
 def tree(job: Job, states: Sequence[State]) -> State:
