@@ -11,6 +11,7 @@ from flashpool import functional
 from flashpool.bench import cases
 from flashpool.bench.run import PASSES
 from flashpool.cli import FULL_BYTES
+from flashpool.floor import DEPTHS, floor_calls
 from flashpool.timing import compare, first, step
 
 CPU = torch.device("cpu")
@@ -26,7 +27,17 @@ def measure(case):
         for dtype, input in inputs.items():
             gradient = torch.randn_like(first(function(input))) if name == "training" else None
             calls[dtype] = [partial(step, function, (input,), gradient)]
-        record[name] = compare(calls, CPU, 0.05)
+        floors = {}
+        for dtype in ("float32", "float64"):
+            inference, *training = case.traffic(DTYPES[dtype].itemsize)
+            for depth, each in floor_calls(
+                training if name == "training" else [inference], CPU
+            ).items():
+                floors[dtype, depth] = each
+        times = compare(calls | floors, CPU, 0.03)
+        record[name] = {dtype: times[dtype] for dtype in DTYPES}
+        for dtype in ("float32", "float64"):
+            record[name][f"{dtype} floor"] = min(times[dtype, depth] for depth in DEPTHS)
     return record
 
 

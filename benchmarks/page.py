@@ -75,10 +75,11 @@ def dtypes():
         ["dtype", "inputs of 32 MB in", *(f"{p}, {s}" for p in PASSES for s in ("mean", "worst"))]
     ]
     for cut, records in load("cpu/dtypes").items():
-        for dtype in ("float16", "bfloat16", "float64"):
+        for dtype in ("float16", "bfloat16", "float64", "float64 floor"):
             rows.append([dtype, cut])
+            base = "float32 floor" if "floor" in dtype else "float32"
             for name in PASSES:
-                ratios = [r[name][dtype] / r[name]["float32"] for r in records if name in r]
+                ratios = [r[name][dtype] / r[name][base] for r in records if name in r]
                 rows[-1] += [f"{geometric_mean(ratios):.2f}x", f"{max(ratios):.2f}x"]
     return markdown(rows)
 
@@ -181,7 +182,6 @@ def main():
         "unpooling": unpooling(),
         "networks": networks("gpu/networks"),
         "compiled": networks("gpu/compiled"),
-        "compiled_256": networks("gpu/compiled-256"),
         "extras": extras(),
         "overheads": overheads(),
     }

@@ -25,7 +25,9 @@ InterpreterBuilder.create_splat = splat
 
 @functools.lru_cache(256)
 def interpreted(template):
-    traced = trace(template, InterpretedFunction(tl.sum.fn))
+    # The other helpers only shorten compilation, and would triple the interpreter's time.
+    helpers = {"load_one": lambda *a: tl.load(*a), "store_one": lambda *a: tl.store(*a)}
+    traced = trace(template, helpers | {"sum_of": InterpretedFunction(tl.sum.fn)})
     # The interpreter restores only the modules that a kernel names, and `tl.sum` has it patch this.
     traced.function.__globals__["core"] = tl.core
     return InterpretedFunction(traced.function), traced.parameters

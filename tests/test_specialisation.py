@@ -57,6 +57,7 @@ def one_of_each_kernel():
         ("max_pool2d_with_indices", (2, 8, 16, 16), (2,), {}),
         ("max_pool2d_with_indices", (2, 8, 16, 16), (9, 1), {}),
         ("max_pool2d", (2, 8, 15, 15), (2,), {}),
+        ("avg_pool2d", (2, 8, 3, 15), (3, 1, 1), {}),  # with many scalar accesses
         ("avg_pool2d", (2, 8, 16, 16), (3, 2, 1), {"padding_mode": "reflect"}),
         ("max_pool1d", (2, 8, 16), (3, 2, 2), {"padding_mode": "reflect"}),
         ("adaptive_max_pool2d", (1, 8, 64, 64), (1,), {}),
@@ -96,8 +97,9 @@ def test_every_kernel_cross_compiles(gpu, monkeypatch):
         "IfNeeded",
         "Place",
     }
-    for kernel in kernels.values():
-        assert compile_kernel(kernel.template()[0], gpu)[0].kernel
+    compiled = [compile_kernel(kernel.template()[0], gpu) for kernel in kernels.values()]
+    assert all(binary.kernel for binary, _ in compiled)
+    assert any("load_one" in traced.function.__code__.co_names for _, traced in compiled)
 
 
 @pytest.mark.parametrize("gpu", TARGETS, ids=lambda gpu: str(gpu.arch))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import linecache
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import triton
@@ -12,6 +12,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
+from flashpool.gpu.helpers import HELPERS
 from flashpool.gpu.machine import TritonMachine
 from flashpool.kernels.base import OPERANDS, Kernel
 from flashpool.trace import Formula
@@ -22,14 +23,14 @@ class Traced(NamedTuple):
     parameters: list[Formula]
 
 
-def trace(template: Kernel, sum_of: Any = tl.sum) -> Traced:
+def trace(template: Kernel, helpers: Mapping[str, Any] = HELPERS) -> Traced:
     machine = TritonMachine(template.threads, template.wide)
     template.trace(machine)
     source = machine.source(template.name)
     # Triton reads a function's source through `inspect`, which looks in `linecache`.
     filename = f"<flashpool {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "sum_of": sum_of}
+    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, **helpers}
     exec(compile(source, filename, "exec"), scope)
     return Traced(scope[template.name], machine.parameters)
 

@@ -33,6 +33,9 @@ ACCESS_BYTES = 16  # the widest load or store
 SECTOR_BYTES = 32
 WARP = 32
 
+_SCALAR_ACCESS = re.compile(r"\b(load|store)_one\b")
+_MANY_ACCESSES = 24  # of one element each; from here on they compile faster through `helpers`
+
 _SPELLINGS = {
     "add": "{} + {}",
     "sub": "{} - {}",
@@ -100,6 +103,8 @@ class TritonMachine(Machine):
         """The function's text. Parameters that it does not use are dropped."""
         # Stores come last: Triton cannot move a load above a store that might overlap it.
         body = "\n".join([*self._lines, *(f"    {line}" for line in self._stores)])
+        if len(_SCALAR_ACCESS.findall(body)) < _MANY_ACCESSES:
+            body = _SCALAR_ACCESS.sub(r"tl.\1", body)
         used = sorted(set(map(int, re.findall(r"\bn(\d+)\b", body))))
         self.parameters = [self.parameters[n] for n in used]
         names = [*OPERANDS, *(f"n{n}" for n in used)]
@@ -190,12 +195,13 @@ class TritonMachine(Machine):
             parts = [self.load(part, mask, half) for part in self._halves(address, half.width)]
             joined = weave([part.phase(i, half.width) for part in parts for i in range(half.width)])
             return where(mask, joined, other)
+        load = "load_one" if other.width == 1 else "tl.load"
         if other.dtype in (torch.int8, torch.int16) and mask is not True:
             # Triton packs a negative `other` wrongly for these types.
-            line = f"tl.load({self._addresses(address, other.width)}, {mask.ref})"
+            line = f"{load}({self._addresses(address, other.width)}, {mask.ref})"
             return where(mask, self._value(line, other.dtype, other.width), other)
         masked = "" if mask is True else f", {mask.ref}, {other.ref}"
-        line = f"tl.load({self._addresses(address, other.width)}{masked})"
+        line = f"{load}({self._addresses(address, other.width)}{masked})"
         return self._value(line, other.dtype, other.width)
 
     def store(self, address: Value, value: Value, mask: Number) -> None:
@@ -206,8 +212,11 @@ class TritonMachine(Machine):
             self.store(low, weave(elements[: width // 2]), mask)
             self.store(high, weave(elements[width // 2 :]), mask)
             return
-        addresses = self._addresses(address, width)
-        self._store(f"tl.store({addresses}, {value.ref}, {every(self._live, mask).ref})")
+        store, addresses = (
+            "store_one" if width == 1 else "tl.store",
+            self._addresses(address, width),
+        )
+        self._store(f"{store}({addresses}, {value.ref}, {every(self._live, mask).ref})")
 
     def gather(self, base: Pointer, offsets: Value, mask: Value) -> Value:
         width = offsets.width
