@@ -112,6 +112,7 @@ def main():
     parser.add_argument("--training", action="store_true", help="leave inference out")
     options, results = parser.parse_intermixed_args(), {}
     for name in options.networks:
+        torch.compiler.reset()  # or Dynamo would take a second network for new sizes of the first
         for label, runs in steps(name, options.compile, options.batch):
             if options.training and label != "training":
                 continue

@@ -102,6 +102,13 @@ def test_every_kernel_cross_compiles(gpu, monkeypatch):
     assert any("load_one" in traced.function.__code__.co_names for _, traced in compiled)
 
 
+def test_many_scalar_loads_that_share_masks_compile():
+    layer = schedule("adaptive_max_pool2d", (64, 64, 13, 17), (4,), GPU, trains=True)
+    (stage,) = layer.backward_stages()
+    binary, traced = compile_kernel(stage.kernel.template()[0], TARGETS[1])
+    assert binary.kernel and "load_one" in traced.function.__code__.co_names
+
+
 @pytest.mark.parametrize("gpu", TARGETS, ids=lambda gpu: str(gpu.arch))
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(

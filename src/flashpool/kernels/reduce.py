@@ -10,6 +10,7 @@ from math import prod
 
 from flashpool.kernels.access import Access
 from flashpool.kernels.jobs import Job, JobKernel
+from flashpool.kernels.reductions import Linear
 from flashpool.trace import (
     Machine,
     Number,
@@ -104,14 +105,14 @@ class Reduce(ByWindow):
         return self.loop(machine, nothing, (0, total, group * self.unroll), trip, self.block)
 
     def _load(self, machine: Machine, item: list[Number], number: Number) -> State:
-        job, width = self.job, self.width
+        job, width, last = self.job, self.width, self.job.windows[-1]
         taps = unravel(number, self.loads)
         starts = [window.start(at) for window, at in zip(job.windows, item, strict=True)]
         taps[-1] = taps[-1] * width
         origin = dot(starts, job.source.strides)
         gaps = [w.dilation * step for w, step in zip(job.windows, job.source.strides, strict=True)]
         offset, wanted, mask = dot(taps, gaps), [number < prod(self.loads)], True
-        by_lane = job.windows[-1].pooled and width > 1
+        by_lane = last.pooled and width > 1
         # Along these axes a load lies in the padding whole, so it can move to what that copies.
         moved = [axis for axis, w in enumerate(job.windows[: len(item) - by_lane]) if w.copies_edge]
         for axis in moved:
@@ -138,7 +139,9 @@ class Reduce(ByWindow):
         (value,) = job.load(access)
         if any(window.mode == "zeros" for window in job.windows):
             value, mask = where(mask, value, 0), every(*there)
-        elif by_lane and job.windows[-1].copies_edge:
+        elif by_lane and last.holds_its_copies and isinstance(job, Linear):
+            value *= last.times_held(item[-1], machine.ramp(starts[-1] + taps[-1], width))
+        elif by_lane and last.copies_edge:
             real = mask if self.realign else access.mask
             mask = every(*there)
             value = where(real, value, self._copies(access, starts[-1] + taps[-1], mask & ~real))
