@@ -37,7 +37,7 @@ def main():
     first = {
         "the first of a process, with no cache": first_call_seconds(flashpool.max_pool2d, x, 2),
         "a further kernel": first_call_seconds(flashpool.max_pool2d, large, 3, 2, 1),
-        "one of the largest kernels": first_call_seconds(flashpool.avg_pool2d, odd, 3, 1, 1),
+        "a large kernel": first_call_seconds(flashpool.avg_pool2d, odd, 3, 1, 1),
     }
     leaf, repeated = x.clone().requires_grad_(), {}
     for name, arguments in (

@@ -124,9 +124,12 @@ def extras():
             ),
         ]
     ]
-    for name in devices[0]:
+    for name in devices[1]:
         rows.append([name])
-        for times in (device[name] for device in devices):
+        for times in (device.get(name) for device in devices):
+            if not times:
+                rows[-1] += ["not timed", ""]
+                continue
             gain = f"{times['hand-made'] / times['feature']:.2f}x" if "hand-made" in times else ""
             rows[-1] += [f"{times['feature'] / times['plain']:.2f}x", gain]
     return markdown(rows)

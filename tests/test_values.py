@@ -108,6 +108,13 @@ def test_a_max_over_reflections_of_which_only_some_are_in_the_window(target):
     assert torch.equal(flashpool.max_pool2d(input, **options), expected)
 
 
+@pytest.mark.parametrize("width", [8, 9, 40])
+def test_a_max_whose_rows_alone_need_their_reflections(target, width):
+    input = -1 - torch.rand(2, 6, width, device=target.device)
+    output = flashpool.max_pool2d(input, (3, 2), 1, ((1, 1), (1, 0)), padding_mode="reflect")
+    assert torch.equal(output, F.max_pool2d(F.pad(input, (1, 0, 1, 1), "reflect"), (3, 2), 1))
+
+
 def test_many_samples_of_few_channels_match_the_reference(cpu):
     for_calls(cpu, 0, batched_call, checked(cpu))
     rare_winners = Call("adaptive_max_pool2d", (17, 3, 20, 20), {"output_size": 1})

@@ -79,8 +79,10 @@ class Schedule:
     def _choose_passes(self, saves: bool, algorithm: str | None) -> None:
         pool, shape = self.pool, self.shape
         pooled, divisor = pool.windows(shape[-pool.rank :])
-        if pool.extreme and not saves:  # a tap's copy changes no maximum, only which tap wins
-            pooled = [w.without_mode().clipped() if w.holds_its_copies else w for w in pooled]
+        # A tap's copy changes no maximum, only which tap wins. All axes or none may do without
+        # their copies, as a row that is not there has none to give.
+        if pool.extreme and not saves and all(w.holds_its_copies for w in pooled if w.mode):
+            pooled = [w.without_mode().clipped() if w.mode else w for w in pooled]
         windows = self._in_memory_order(pooled)
         # An integer average is truncated once, so its divisors cannot be shared among passes.
         divisible = self.dtype.is_floating_point or pool.reduction != "avg"
