@@ -25,7 +25,7 @@ InterpreterBuilder.create_splat = splat
 
 @functools.lru_cache(256)
 def interpreted(template):
-    # The other helpers only shorten compilation, and would triple the interpreter's time.
+    # The other helpers only shorten compilation, so a GPU alone runs their bodies.
     helpers = {"load_one": lambda *a: tl.load(*a), "store_one": lambda *a: tl.store(*a)}
     traced = trace(template, helpers | {"sum_of": InterpretedFunction(tl.sum.fn)})
     # The interpreter restores only the modules that a kernel names, and `tl.sum` has it patch this.

@@ -97,8 +97,8 @@ class Window:
         return maximum(minimum(position, last), 0)
 
     def is_padded(self, position: Number) -> Number:
-        """Whether a tap has a value, of the input or of the padding."""
-        return position < self.length + self.after if self.mode else within(position, self.length)
+        """With a mode: whether a tap has a value, of the input or of the padding."""
+        return position < self.length + self.after
 
     def times_held(self, output: Number, position: Number) -> Number:
         """How many of a window's taps hold an input, if one does and it `holds_its_copies`."""

@@ -112,6 +112,10 @@ def elements_ahead(dtype: torch.dtype) -> int:
     return AHEAD_BYTES // dtype.itemsize
 
 
+def _whole_steps_ahead(step: int, dtype: torch.dtype) -> int:
+    return Runtime(step * ceil_div(elements_ahead(dtype), step))
+
+
 def along_window(job: Job) -> int:
     """For a thread that reads a window's rows. The hardware follows a long one better alone."""
     long = job.windows[-1].size * job.reads.itemsize >= _LONG_ROW_BYTES
@@ -136,8 +140,7 @@ def next_strip(job: Job, width: int) -> int:
 
 def next_rows(job: Job, rows: int) -> int:
     """For a thread that reads this many rows side by side: whole such groups, and far enough."""
-    group = max(rows * job.strides[-2], 1)
-    return Runtime(group * ceil_div(elements_ahead(job.reads), group))
+    return _whole_steps_ahead(max(rows * job.strides[-2], 1), job.reads)
 
 
 def next_band(job: Job, periods: Sequence[int], host: Host) -> tuple[int, int]:
@@ -148,6 +151,6 @@ def next_band(job: Job, periods: Sequence[int], host: Host) -> tuple[int, int]:
         band = prod(periods[i] * steps(job, job.windows[i])[side] * strides[i] for i in rows) or 1
         if band * dtype.itemsize > _BAND_VECTORS * host.vector_bytes:
             return Runtime(_NEAR_BYTES // dtype.itemsize)
-        return Runtime(band * ceil_div(elements_ahead(dtype), band))
+        return _whole_steps_ahead(band, dtype)
 
     return distance(0, job.strides, job.reads), distance(1, job.target.strides, job.writes)
