@@ -22,12 +22,20 @@ def splat(builder, kind, scalar, original=InterpreterBuilder.create_splat):
 
 InterpreterBuilder.create_splat = splat
 
+# The names of `flashpool.gpu.dialect`. The interpreter has no threads to lay a tensor out on.
+WITHOUT_LAYOUTS = {
+    "tl": tl,
+    "arange": lambda start, end, layout: tl.arange(start, end),
+    "convert": lambda value, layout: value,
+    "sum_of": InterpretedFunction(tl.sum.fn),
+    "NAN_WINS": tl.PropagateNan.ALL,
+    **dict.fromkeys(["ROWS", "DOWN", "ACROSS"]),
+}
+
 
 @functools.lru_cache(256)
 def interpreted(template):
-    # The other helpers only shorten compilation, so a GPU alone runs their bodies.
-    helpers = {"load_one": lambda *a: tl.load(*a), "store_one": lambda *a: tl.store(*a)}
-    traced = trace(template, helpers | {"sum_of": InterpretedFunction(tl.sum.fn)})
+    traced = trace(template, WITHOUT_LAYOUTS)
     # The interpreter restores only the modules that a kernel names, and `tl.sum` has it patch this.
     traced.function.__globals__["core"] = tl.core
     return InterpretedFunction(traced.function), traced.parameters

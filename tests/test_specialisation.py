@@ -57,7 +57,7 @@ def one_of_each_kernel():
         ("max_pool2d_with_indices", (2, 8, 16, 16), (2,), {}),
         ("max_pool2d_with_indices", (2, 8, 16, 16), (9, 1), {}),
         ("max_pool2d", (2, 8, 15, 15), (2,), {}),
-        ("avg_pool2d", (2, 8, 3, 15), (3, 1, 1), {}),  # with many scalar accesses
+        ("avg_pool2d", (2, 8, 3, 15), (3, 1, 1), {}),
         ("avg_pool2d", (2, 8, 16, 16), (3, 2, 1), {"padding_mode": "reflect"}),
         ("max_pool1d", (2, 8, 16), (3, 2, 2), {"padding_mode": "reflect"}),
         ("adaptive_max_pool2d", (1, 8, 64, 64), (1,), {}),
@@ -97,16 +97,7 @@ def test_every_kernel_cross_compiles(gpu, monkeypatch):
         "IfNeeded",
         "Place",
     }
-    compiled = [compile_kernel(kernel.template()[0], gpu) for kernel in kernels.values()]
-    assert all(binary.kernel for binary, _ in compiled)
-    assert any("load_one" in traced.function.__code__.co_names for _, traced in compiled)
-
-
-def test_many_scalar_loads_that_share_masks_compile():
-    layer = schedule("adaptive_max_pool2d", (64, 64, 13, 17), (4,), GPU, trains=True)
-    (stage,) = layer.backward_stages()
-    binary, traced = compile_kernel(stage.kernel.template()[0], TARGETS[1])
-    assert binary.kernel and "load_one" in traced.function.__code__.co_names
+    assert all(compile_kernel(kernel.template()[0], gpu)[0].kernel for kernel in kernels.values())
 
 
 @pytest.mark.parametrize("gpu", TARGETS, ids=lambda gpu: str(gpu.arch))

@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import triton
-import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel
+from triton.compiler import CompiledKernel
+from triton.experimental import gluon
+from triton.experimental.gluon._runtime import GluonASTSource
 
-from flashpool.gpu.helpers import HELPERS
+from flashpool.gpu.dialect import names_for
 from flashpool.gpu.machine import TritonMachine
 from flashpool.kernels.base import OPERANDS, Kernel
 from flashpool.trace import Formula
@@ -23,22 +24,22 @@ class Traced(NamedTuple):
     parameters: list[Formula]
 
 
-def trace(template: Kernel, helpers: Mapping[str, Any] = HELPERS) -> Traced:
+def trace(template: Kernel, names: Mapping[str, Any]) -> Traced:
     machine = TritonMachine(template.threads, template.wide)
     template.trace(machine)
     source = machine.source(template.name)
     # Triton reads a function's source through `inspect`, which looks in `linecache`.
     filename = f"<flashpool {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, **helpers}
+    scope: dict[str, Any] = {"__name__": __name__, **names}
     exec(compile(source, filename, "exec"), scope)
     return Traced(scope[template.name], machine.parameters)
 
 
 def compile_kernel(template: Kernel, target: GPUTarget) -> tuple[CompiledKernel, Traced]:
-    traced = trace(template)
-    function = triton.jit(traced.function)
+    warps = max(template.threads.block // target.warp_size, 1)
+    traced = trace(template, names_for(warps, target.warp_size))
+    function = gluon.jit(traced.function)
     integer = "i64" if template.wide else "i32"
     signature = {name: "i64" if name in OPERANDS else integer for name in function.arg_names}
-    options = {"num_warps": max(template.threads.block // target.warp_size, 1)}
-    return triton.compile(ASTSource(function, signature), target, options), traced
+    return triton.compile(GluonASTSource(function, signature), target, {"num_warps": warps}), traced

@@ -1,7 +1,7 @@
 """Records a kernel as the source of a Triton function.
 
 Every value is a `[block, width]` tensor with one row per thread, or a scalar where all threads
-agree. Rows never mix except in `exchange`, so Triton keeps each in one thread's registers.
+agree. The names that the source finds beside `tl` are those of `dialect`.
 """
 
 from __future__ import annotations
@@ -33,9 +33,7 @@ ACCESS_BYTES = 16  # the widest load or store
 SECTOR_BYTES = 32
 WARP = 32
 
-_SCALAR_ACCESS = re.compile(r"\b(load|store)_one\b")
-_MANY_ACCESSES = 24  # of one element each; from here on they compile faster through `helpers`
-
+_NAME = re.compile(r"\bv\d+")
 _SPELLINGS = {
     "add": "{} + {}",
     "sub": "{} - {}",
@@ -54,8 +52,8 @@ _SPELLINGS = {
     "eq": "{} == {}",
     "ne": "{} != {}",
     "within": "{}.to({unsigned}) < {}.to({unsigned})",
-    "max": "tl.maximum({}, {}, tl.PropagateNan.ALL)",
-    "min": "tl.minimum({}, {}, tl.PropagateNan.ALL)",
+    "max": "tl.maximum({}, {}, NAN_WINS)",
+    "min": "tl.minimum({}, {}, NAN_WINS)",
     "select": "tl.where({}, {}, {})",
     "abs": "tl.abs({})",
     "reciprocal": "1.0 / {}",
@@ -66,9 +64,8 @@ _SPELLINGS = {
     "view": "{}.to({dtype}, bitcast=True)",
     "offset": "{} + {}",
     "pointer": "{}.to(tl.pointer_type({dtype}))",
-    "splat": "tl.broadcast_to({}, [{block}, {width}])",
-    "iota": "tl.broadcast_to(tl.arange(0, {width})[None, :], [{block}, {width}]).to({dtype})",
-    "weave": "tl.reshape(tl.join({}, {}), [{block}, {width}])",
+    "weave": "convert(tl.reshape(tl.join({}, {}), [{block}, {width}]), ROWS)",
+    "split": "tl.split(tl.reshape({}, [{block}, {width}, 2]))",
     "mulshift": "(tl.umulhi(({} * 2).to(tl.uint32), {}.to(tl.uint32)) >> {}.to(tl.uint32))"
     ".to({dtype})",
 }
@@ -80,6 +77,10 @@ def _spelled(dtype: torch.dtype) -> str:
 
 def _padded(items: Sequence[Any]) -> list[Any]:
     return [*items, *[items[0]] * (ceil_power(len(items)) - len(items))]
+
+
+def _broadcast(expression: str, like: str) -> str:
+    return f"tl.broadcast({expression}, {like})[0]"
 
 
 def stacked(extents: Sequence[Number], stack: int) -> list[Number]:
@@ -96,15 +97,14 @@ class TritonMachine(Machine):
         self._stores: list[str] = []
         self._indent = 1
         self._live: Number = True
-        self._thread = self._value(f"tl.arange(0, {threads.block})[:, None]", torch.int32)
+        self._by_thread: set[str] = set()  # the names of tensors, as opposed to scalars
+        self._thread = self._value(f"arange(0, {threads.block}, DOWN)[:, None]", torch.int32)
         self._program = self._value("tl.program_id(0)", torch.int32).to(self.index)
 
     def source(self, name: str) -> str:
         """The function's text. Parameters that it does not use are dropped."""
         # Stores come last: Triton cannot move a load above a store that might overlap it.
         body = "\n".join([*self._lines, *(f"    {line}" for line in self._stores)])
-        if len(_SCALAR_ACCESS.findall(body)) < _MANY_ACCESSES:
-            body = _SCALAR_ACCESS.sub(r"tl.\1", body)
         used = sorted(set(map(int, re.findall(r"\bn(\d+)\b", body))))
         self.parameters = [self.parameters[n] for n in used]
         names = [*OPERANDS, *(f"n{n}" for n in used)]
@@ -116,13 +116,18 @@ class TritonMachine(Machine):
         if op == "constant":
             number = f'float("{refs[0]}")' if isinf(refs[0]) else refs[0]
             built = torch.float32 if dtype == torch.bfloat16 else dtype  # the interpreter has none
-            shape = [block, 1] if dtype.is_floating_point else []  # it mistypes scalar comparisons
-            full = f"tl.full({shape}, {number}, {_spelled(built)})"
+            full = f"tl.full([], {number}, {_spelled(built)})"
+            if dtype.is_floating_point:  # the interpreter mistypes their comparisons as scalars
+                full = _broadcast(full, self._thread.ref)
             return self._assign(f"{full}.to({_spelled(dtype)})" if built != dtype else full)
+        if op == "iota":
+            lanes = _broadcast(f"arange(0, {width}, ACROSS)[None, :]", self._thread.ref)
+            return self._assign(f"{lanes}.to({_spelled(dtype)})")
+        if op == "splat":
+            return self._assign(_broadcast(refs[0], self._lanes(width)))
         if op == "phase":
-            return self._assign(
-                f"tl.split(tl.reshape({refs[0]}, [{block}, {width}, 2]))[{refs[1]}]"
-            )
+            halves = self.node("split", dtype, width, operands[0])
+            return self._assign(f"convert({halves.ref}[{refs[1]}], ROWS)")
         if op == "weave":
             refs = [self._rows(operand) for operand in operands]
         if op == "div":
@@ -195,13 +200,12 @@ class TritonMachine(Machine):
             parts = [self.load(part, mask, half) for part in self._halves(address, half.width)]
             joined = weave([part.phase(i, half.width) for part in parts for i in range(half.width)])
             return where(mask, joined, other)
-        load = "load_one" if other.width == 1 else "tl.load"
         if other.dtype in (torch.int8, torch.int16) and mask is not True:
             # Triton packs a negative `other` wrongly for these types.
-            line = f"{load}({self._addresses(address, other.width)}, {mask.ref})"
+            line = f"tl.load({self._addresses(address, other.width)}, {mask.ref})"
             return where(mask, self._value(line, other.dtype, other.width), other)
         masked = "" if mask is True else f", {mask.ref}, {other.ref}"
-        line = f"{load}({self._addresses(address, other.width)}{masked})"
+        line = f"tl.load({self._addresses(address, other.width)}{masked})"
         return self._value(line, other.dtype, other.width)
 
     def store(self, address: Value, value: Value, mask: Number) -> None:
@@ -212,11 +216,8 @@ class TritonMachine(Machine):
             self.store(low, weave(elements[: width // 2]), mask)
             self.store(high, weave(elements[width // 2 :]), mask)
             return
-        store, addresses = (
-            "store_one" if width == 1 else "tl.store",
-            self._addresses(address, width),
-        )
-        self._store(f"{store}({addresses}, {value.ref}, {every(self._live, mask).ref})")
+        addresses = self._addresses(address, width)
+        self._store(f"tl.store({addresses}, {value.ref}, {every(self._live, mask).ref})")
 
     def gather(self, base: Pointer, offsets: Value, mask: Value) -> Value:
         width = offsets.width
@@ -257,7 +258,7 @@ class TritonMachine(Machine):
         floating = value.dtype.is_floating_point
         bits = self._rows(value.view(carrier) if floating else value.to(carrier))
         pairs = self._assign(f"tl.reshape({bits}, {[block // distance // 2, 2, distance, width]})")
-        line = f"tl.reshape(sum_of({pairs}, 1, True) - {pairs}, [{block}, {width}])"
+        line = f"convert(tl.reshape(sum_of({pairs}, 1, True) - {pairs}, [{block}, {width}]), ROWS)"
         theirs = self._value(line, carrier, width)
         return theirs.view(value.dtype) if floating else theirs.to(value.dtype)
 
@@ -273,7 +274,8 @@ class TritonMachine(Machine):
         table = self._assign(f"tl.reshape(tl.permute({table}, 1, 0, 2), [{table}.numel])")
         index = weave(_padded(places)).to(torch.int32)
         found = f"tl.gather({table}, tl.reshape({self._rows(index)}, [{block * index.width}]), 0)"
-        result = self._value(f"tl.reshape({found}, [{block}, {index.width}])", dtype, index.width)
+        line = f"convert(tl.reshape({found}, [{block}, {index.width}]), ROWS)"
+        result = self._value(line, dtype, index.width)
         return [result.phase(i, index.width) for i in range(len(places))]
 
     def declare(self, initial: Value) -> Value:
@@ -290,18 +292,19 @@ class TritonMachine(Machine):
 
     def _addresses(self, address: Value, width: int) -> str:
         if width == 1:
-            return self._assign(self._rows(address))
-        row = self._assign(f"{self._rows(address)} + tl.arange(0, {width})[None, :]")
+            return self._rows(address)
+        row = self._assign(f"{address.ref} + {self._lanes(width)}")
         return self._assign(f"tl.multiple_of({row}, [1, {width * address.dtype.itemsize}])")
+
+    def _lanes(self, width: int) -> str:
+        return str(self.node("iota", torch.int32, width).ref)
 
     def _halves(self, address: Value, width: int) -> tuple[Value, Value]:
         return address, (Pointer(address) + width).address
 
     def _rows(self, value: Value) -> str:
         """The value with a row for each thread, even if they all agree."""
-        if value.width > 1:
-            return str(value.ref)
-        return f"tl.broadcast_to({value.ref}, [{self.threads.block}, 1])"
+        return value.ref if value.ref in self._by_thread else _broadcast(value.ref, self._thread.ref)
 
     def _value(self, expression: str, dtype: torch.dtype, width: int = 1) -> Value:
         return Value(self, self._assign(expression), dtype, width)
@@ -309,6 +312,8 @@ class TritonMachine(Machine):
     def _assign(self, expression: str) -> str:
         name = f"v{len(self._lines)}"
         self._write(f"{name} = {expression}")
+        if "arange" in expression or not self._by_thread.isdisjoint(_NAME.findall(expression)):
+            self._by_thread.add(name)
         return name
 
     def _write(self, line: str) -> None:
