@@ -22,11 +22,17 @@ def splat(builder, kind, scalar, original=InterpreterBuilder.create_splat):
 
 InterpreterBuilder.create_splat = splat
 
+
+def require(condition, message):
+    assert condition.handle.data.all(), message
+
+
 # The names of `flashpool.gpu.dialect`. The interpreter has no threads to lay a tensor out on.
 WITHOUT_LAYOUTS = {
     "tl": tl,
     "arange": lambda start, end, layout: tl.arange(start, end),
     "convert": lambda value, layout: value,
+    "require": require,
     "sum_of": InterpretedFunction(tl.sum.fn),
     "NAN_WINS": tl.PropagateNan.ALL,
     **dict.fromkeys(["ROWS", "DOWN", "ACROSS"]),

@@ -11,6 +11,7 @@ from flashpool import backend as backends
 from flashpool.entry import PARSERS
 from flashpool.layout import strides_in_format
 from flashpool.schedule import Schedule
+from flashpool.unpooling import UnpoolCall
 
 triton = pytest.importorskip("triton")
 
@@ -76,14 +77,11 @@ def one_of_each_kernel():
 
 @pytest.mark.parametrize("gpu", TARGETS, ids=lambda gpu: str(gpu.arch))
 def test_every_kernel_cross_compiles(gpu, monkeypatch):
-    from flashpool.unpooling import Unpooling
-
     kernels, backend = one_of_each_kernel(), backends.backend_for(GPU)
     monkeypatch.setattr(backend, "prepare", lambda kernel: kernels.setdefault(kernel, kernel))
     for batch in (2, 1 << 20):
-        Unpooling(
-            (batch, 8, 4), (9,), ((3,), (2,), (0,)), True, torch.float16, torch.int64, backend
-        )
+        described = (9,), ((3,), (2,), (0,)), True, torch.float16, torch.int64
+        backend.unpooling(UnpoolCall((batch, 8, 4), *described), backend)
     kinds = {type(kernel).__name__ for kernel in kernels.values()}
     assert kinds >= {
         "Tile",

@@ -1,4 +1,6 @@
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ def either_path(request, target, monkeypatch):
     if request.param != "table":
         if target.name == "cpu":
             pytest.skip("a CPU has one path")
-        monkeypatch.setattr("flashpool.gpu.unpool.SHORTCUT_FROM", 0)
+        monkeypatch.setattr("flashpool.gpu.unpooling.SHORTCUT_FROM", 0)
     if "64" in request.param:
         monkeypatch.setattr("flashpool.unpooling.NARROW", 0)
 
@@ -89,9 +91,26 @@ def test_it_undoes_a_pool_as_torch_does(target):
 
 
 @pytest.mark.parametrize("index", [4, -2, 2**32 + 1])
-def test_an_index_out_of_range_is_an_error(cpu, index):
-    with pytest.raises(fp.PoolError, match=f"max_unpool1d: indices must be -1 or below 4.*{index}"):
+@pytest.mark.usefixtures("either_path")
+def test_an_index_out_of_range_is_an_error(target, index):
+    if target.name == "cuda":
+        pytest.skip("it would end this process's use of the GPU")
+    message = (
+        f"max_unpool1d: .* below 4.*{index}" if target.name == "cpu" else "max_unpool: .* below"
+    )
+    with pytest.raises(Exception, match=message):
         fp.max_unpool1d(torch.ones(1, 2), torch.tensor([[0, index]]), 2)
+
+
+@pytest.mark.parametrize("length", [4, 1 << 20], ids=["table", "shortcut"])
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_an_index_out_of_range_stops_the_gpu(length):
+    code = (
+        f"import torch, flashpool; indices = torch.arange({length}, device='cuda')[None] * 2\n"
+        "indices[0, -1] += 2; flashpool.max_unpool1d(indices.float(), indices, 2).cpu()"
+    )
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert ended.returncode and "max_unpool: indices must be -1 or below" in ended.stderr
 
 
 def test_derivatives_in_every_mode(hardware):

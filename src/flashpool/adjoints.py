@@ -33,14 +33,14 @@ def backward_jobs(
 
 
 def names_originals(step: Pass) -> bool:
-    """Whether a max must turn a winning copy's label into its input's; a tile has done so.
+    """Whether a max must turn a winning copy's label into its input's; a tile has done so."""
+    named = (_can_name_original(step.algorithm, window) for window in step.windows)
+    return step.algorithm != "tile" and any(named)
 
-    A long slide leaves them, as its backward needs winners that never move back.
-    """
-    holding = [window for window in step.windows if window.holds_its_copies]
-    if not holding or step.algorithm == "tile":
-        return False
-    return step.algorithm == "reduce" or holding[0].size <= TILE_TAPS
+
+def _can_name_original(forward: str, window: Window) -> bool:
+    """A long slide cannot, as its backward needs winners that never move back."""
+    return window.holds_its_copies and (forward != "slide" or window.size <= TILE_TAPS)
 
 
 def _algorithm(forward: str, job: Job, backend: Backend) -> str:
@@ -62,11 +62,10 @@ def _algorithm(forward: str, job: Job, backend: Backend) -> str:
 def _adding_copies(forward: str, usual: str, job: Job) -> str | None:
     """An algorithm that gives the copies' gradients to their inputs, the usual one if it can."""
     copying = [window for window in job.windows if window.copies_edge]
-    held = all(window.holds_its_copies for window in copying)
     if isinstance(job, Route):
-        if forward == "slide":
-            return "tile" if held and copying[0].size <= TILE_TAPS else None
-        return usual if held else None
+        named = all(_can_name_original(forward, window) for window in copying)
+        return None if not named else "tile" if forward == "slide" else usual
+    held = all(window.holds_its_copies for window in copying)
     if usual == "spread" and held:
         return "spread"
     if forward == "tile" and all(map(_tile_adds_copies, copying)):

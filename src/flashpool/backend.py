@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import torch
 
@@ -15,8 +15,10 @@ from flashpool.kernels.fold import FoldBorders
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
 from flashpool.kernels.spread import Sparse
-from flashpool.kernels.unpool import FindShortcut, Unpool, Unpooler
 from flashpool.windows import Window
+
+if TYPE_CHECKING:
+    from flashpool.unpooling import Unpooling
 
 ALIGNMENT = 16  # bytes; fresh tensors have at least this
 DEVICE_TYPES = ("cpu", "cuda")
@@ -35,12 +37,14 @@ class Request(NamedTuple):
 
 class Backend(ABC):
     device: torch.device
+    unpooling: type[Unpooling]
     needs_dense_rows: bool  # whether a source's fastest axis must have stride 1
     scratch_bytes: int | None = None  # if set, passes work through a large batch in slabs
     ahead_bytes = 0  # how far ahead kernels prefetch, if they do
     stream_bytes = ALIGNMENT  # the access with which a plain copy is fastest
     tile_taps: int  # the most that a tile's window may have
     route_taps: int  # up to which a max's backward asks each window, and does not follow runs
+    splits_crowds = False  # whether small windows that overlap along several axes get more passes
 
     @abstractmethod
     def allocate(
@@ -59,7 +63,7 @@ class Backend(ABC):
     def most_taps(self, outputs: int, along_rows: bool) -> int | None:
         """Where so few windows would leave the device idle: the taps to split them into."""
 
-    def takes_rows_apart(self, windows: Sequence[Window]) -> bool:
+    def takes_rows_apart(self, windows: Sequence[Window], offsets: bool) -> bool:
         """Whether these windows, too large for a tile, are faster with a pass for the last axis."""
         return False
 
@@ -90,9 +94,6 @@ class Backend(ABC):
 
     @abstractmethod
     def slide(self, job: Job, alignment: int) -> Kernel: ...
-
-    @abstractmethod
-    def unpooler(self, unpool: Unpool, wide: bool, find_shortcut: FindShortcut) -> Unpooler: ...
 
     @abstractmethod
     def row_width(self, length: int, dtype: torch.dtype) -> int:

@@ -73,13 +73,13 @@ def as_pool(fields: Sequence[Any]) -> Pool:
     return Pool._make(frozen_fields(fields))
 
 
-def _is_small(pool: Pool) -> bool:
-    return not pool.adaptive and takes_one_pass(pool.size)
+def _is_small(pool: Pool, input: Tensor) -> bool:
+    return not pool.adaptive and takes_one_pass(pool.size, pool.stride, input.is_cpu)
 
 
-def _is_opaque(pool: Pool) -> bool:
+def _is_opaque(pool: Pool, input: Tensor) -> bool:
     """Whether what the offsets mean depends on the passes, and so on the layout."""
-    return bool(pool.extreme) and (not _is_small(pool) or pool.padding_mode == "reflect")
+    return bool(pool.extreme) and (not _is_small(pool, input) or pool.padding_mode == "reflect")
 
 
 def _empty(like: Tensor, shape: Sequence[int], last: bool, dtype: torch.dtype | None) -> Tensor:
@@ -94,13 +94,13 @@ def _in_format(tensor: Tensor, channels_last: bool) -> Tensor:
     return _empty(tensor, tensor.shape, channels_last, tensor.dtype).copy_(tensor)
 
 
-def _opaque_bytes(pool: Pool, input_shape: Sequence[int], output_shape: Sequence[int]) -> int:
-    if _is_small(pool):
+def _opaque_bytes(pool: Pool, input: Tensor, output_shape: Sequence[int]) -> int:
+    if _is_small(pool, input):
         return prod(output_shape)
     # The most that any split into passes saves, in arithmetic that symbolic sizes can do: an offset
     # for each result of each axis, and for each block or part of a window. Half as much
     # again is for slabs that overlap.
-    shape = list(input_shape)
+    shape = list(input.shape)
     for axis in range(-pool.rank, 0) if pool.padding_mode else ():
         shape[axis] += sum(pool.pads(pool.rank + axis, shape[axis]))
     offsets = prod(shape) // 64 + 128
@@ -116,8 +116,8 @@ def _opaque_bytes(pool: Pool, input_shape: Sequence[int], output_shape: Sequence
 def _pool_fake(input: Tensor, trains: bool, channels_last: bool, *fields: Any) -> Results:
     pool = as_pool(fields)
     shape = pool.output_shape(input.shape, input.dtype)
-    if trains and _is_opaque(pool):
-        saved = input.new_empty(_opaque_bytes(pool, input.shape, shape), dtype=torch.uint8)
+    if trains and _is_opaque(pool, input):
+        saved = input.new_empty(_opaque_bytes(pool, input, shape), dtype=torch.uint8)
     else:
         channels_last = is_channels_last(input.shape, input.stride(), pool.rank)
         saved = _empty(
@@ -135,7 +135,7 @@ def forward_for(
     example: Tensor, trains: bool, channels_last: bool, *fields: Any
 ) -> Callable[[Tensor], Results]:
     pool = as_pool(fields)
-    opaque = trains and _is_opaque(pool)
+    opaque = trains and _is_opaque(pool, example)
     if opaque and is_channels_last(example.shape, example.stride(), pool.rank) != channels_last:
         return lambda input: _pool(_in_format(input, channels_last), trains, channels_last, *fields)
     schedule = schedule_for(pool, example, trains)
@@ -144,7 +144,7 @@ def forward_for(
     nothing = (0,), (1,), example.dtype
     kept: tuple[Sequence[int], Sequence[int], torch.dtype] = nothing
     if opaque:
-        size = _opaque_bytes(pool, example.shape, schedule.output_shape)
+        size = _opaque_bytes(pool, example, schedule.output_shape)
         assert size >= schedule.saved_bytes
         kept = (size,), (1,), torch.uint8
     elif trains and (dtype := saved_dtype(pool, example.dtype)):

@@ -16,6 +16,7 @@ from flashpool.windows import TILE_TAPS, Window
 
 ALGORITHMS = ("tile", "reduce", "slide")
 _ONE_PASS_TAPS = 32
+_CROWD = 12
 
 # What a thread's registers and the compiler's patience allow a tile.
 _TILE_ROWS = 16  # of a window whose rows are vectors
@@ -39,9 +40,16 @@ class Halves(NamedTuple):
     rest: list[Window]  # what it leaves to pool
 
 
-def takes_one_pass(sizes: Sequence[int]) -> bool:
-    """Whether fixed windows of these sizes are never split."""
-    return prod(sizes) <= _ONE_PASS_TAPS
+def takes_one_pass(sizes: Sequence[int], strides: Sequence[int], splits_crowds: bool) -> bool:
+    """Whether a max over fixed windows is never split."""
+    crowded = splits_crowds and _is_crowd(sizes, strides, True)
+    return prod(sizes) <= _ONE_PASS_TAPS and not crowded
+
+
+def _is_crowd(sizes: Sequence[int], strides: Sequence[int], offsets: bool) -> bool:
+    """Whether so many windows hold each input that arithmetic outweighs a further pass."""
+    overlaps = [n for n in map(ceil_div, sizes, strides) if n > 1]
+    return prod(overlaps) > _CROWD and len(overlaps) > (1 if offsets else 2)
 
 
 def split(
@@ -54,13 +62,18 @@ def split(
     """`offsets`: whether winners are recorded. `algorithm` overrides the rules."""
     passes: list[Pass] = []
     left = list(windows)
-    small = all(w.period == 1 for w in left) and takes_one_pass([w.size for w in left])
-    divisible &= not small or algorithm == "slide"
+
+    def crowded(group: Sequence[Window]) -> bool:
+        sizes, strides = zip(*((window.size, window.stride) for window in group), strict=True)
+        return backend.splits_crowds and divisible and _is_crowd(sizes, strides, offsets)
+
+    small = all(w.period == 1 for w in left) and prod(w.size for w in left) <= _ONE_PASS_TAPS
+    divisible &= not small or crowded(left) or algorithm == "slide"
     while not passes or any(window.pooled for window in left):
         pooled = [axis for axis, window in enumerate(left) if window.pooled] or [0]
         for first in pooled if divisible else pooled[:1]:
             group = tuple(Window.identity(w.length) if i < first else w for i, w in enumerate(left))
-            if chosen := _choose(group, backend, offsets, algorithm):
+            if chosen := None if crowded(group) else _choose(group, backend, offsets, algorithm):
                 break
         if algorithm and not chosen:
             sizes = tuple(window.size for window in group if window.pooled)
@@ -110,7 +123,7 @@ def _choose(
         return Pass("slide", windows, "a long window at stride 1")
     if tiles:
         return Pass("tile", windows, "small windows fit in registers")
-    apart = rows and len(pooled) > 1 and backend.takes_rows_apart(windows)
+    apart = rows and len(pooled) > 1 and backend.takes_rows_apart(windows, offsets)
     if rereads <= _MOST_REREADS and not apart:
         return Pass("reduce", windows, "large or uneven windows that overlap little")
     return None

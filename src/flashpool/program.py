@@ -69,6 +69,7 @@ class Program:
     def _compile(self) -> list[tuple[Stage, Launch]]:
         if self._steps is None:
             self._steps = [(stage, self._backend.prepare(stage.kernel)) for stage in self._stages()]
-            if len(self._steps) == self._slabs.total == 1 and not self._steps[0][0].sparse:
-                self._only = self._steps[0][1]
+            if len(self._steps) == self._slabs.total == 1:
+                ((stage, launch),) = self._steps
+                self._only = None if stage.sparse or stage.saved_at else launch
         return self._steps

@@ -13,9 +13,9 @@ from torch import Tensor
 from flashpool import backend as backends
 from flashpool.backend import ALIGNMENT, Backend
 from flashpool.errors import PoolError
+from flashpool.kernels.trail import Trail
 from flashpool.layout import (
     canonical,
-    dense_strides,
     is_channels_last,
     memory_order,
     strides_in_format,
@@ -129,24 +129,18 @@ class Schedule:
         in_order = [strides[axis] for axis in self._order]
         if self._slabs.total > 1:
             in_order[0 if self.channels_last else -self.pool.rank - 1] = self._plane_stride
-        stages = self.stager.forward(in_order, alignment)
-        if not self._indexed:
-            return stages
-        inner, plane = (
-            self.shape[1] if self.channels_last else 1,
-            prod(self.shape[-self.pool.rank :]),
-        )
-        return self.stager.indexed(stages, inner, plane, self._trains)
+        trail = self._trail(self.stager) if self._indexed else None
+        return self.stager.forward(in_order, alignment, trail, self._trains)
 
     def backward_stages(self) -> list[Stage]:
         return self.stager.backward() if self.stager else []
 
     def locate_stages(self) -> list[Stage]:
-        if self.stager is None:
-            return []
-        rank = self.pool.rank
-        plane = (0,) * (len(self.shape) - rank) + dense_strides(self.shape[-rank:])
-        return [self.stager.locate([plane[axis] for axis in self._order])]
+        return [self.stager.locate(self._trail(self.stager))] if self.stager else []
+
+    def _trail(self, stager: Stager) -> Trail:
+        inner = self.shape[1] if self.channels_last else 1
+        return stager.trail(inner, prod(self.shape[-self.pool.rank :]))
 
     def new_saved(self) -> Tensor | None:
         return self._allocate((self.saved_bytes,), (1,), torch.uint8) if self.saved_bytes else None

@@ -13,13 +13,14 @@ import torch
 from flashpool.adjoints import backward_jobs, names_originals
 from flashpool.backend import ALIGNMENT, Backend, Request
 from flashpool.kernels.access import widened
-from flashpool.kernels.base import Kernel, Runtime, Threads
+from flashpool.kernels.base import Kernel, Threads
 from flashpool.kernels.gradients import Route, Runs, Share
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.locate import Locate
 from flashpool.kernels.reductions import Extreme, Indexed, Linear, Total
 from flashpool.kernels.relabel import Relabel
-from flashpool.kernels.specialise import free_window
+from flashpool.kernels.specialise import free_trail, free_window
+from flashpool.kernels.trail import Trail
 from flashpool.layout import canonical, dense_strides
 from flashpool.passes import Pass
 from flashpool.pool import Pool
@@ -63,70 +64,50 @@ class Stager:
         ]
         return [0, *accumulate([*earlier, counts[-1]])]
 
-    def indexed(self, stages: list[Stage], inner: int, plane: int, keeps: bool) -> list[Stage]:
-        """A forward whose last pass also writes the indices; see `Indexed`."""
-        assert self.pool.index_dtype is not None
-        *before, last = stages
-        number, starts = len(before), self.saved_starts
-        earlier = tuple(
-            (
-                canonical(step.windows, _dense(step.windows))[0],
-                starts[number] - start,
-            )
-            for step, start in zip(self.passes[:number], starts, strict=False)
-        )[::-1]
-        assert last.request is not None
-        algorithm, job, alignment = last.request
-        indexed = Indexed(
-            **vars(job),
-            indices=self.pool.index_dtype,
-            inner=inner,
-            plane=plane,
-            keeps=keeps,
-            earlier=earlier,
-        )
-        return [*before, self.stage(number, algorithm, indexed, alignment)]
+    def trail(self, inner: int, plane: int) -> Trail:
+        assert self.saved_dtype is not None and self.pool.index_dtype is not None
+        *starts, last, _ = self.saved_starts
+        pairs = zip(self.passes, starts, strict=False)
+        earlier = tuple((_merged(step.windows), last - start) for step, start in pairs)
+        return Trail(self.saved_dtype, self.pool.index_dtype, inner, plane, earlier[::-1])
 
-    def forward(self, strides: Sequence[int], alignment: int) -> list[Stage]:
+    def forward(
+        self, strides: Sequence[int], alignment: int, trail: Trail | None, keeps: bool
+    ) -> list[Stage]:
+        """With a trail, the last pass also writes the indices; see `Indexed`."""
         stages = []
         for number, step in enumerate(self.passes):
             if number:
                 strides, alignment = _dense(step.windows), ALIGNMENT
             job = self._job(number, *canonical(step.windows, strides))
+            if trail and number == len(self.passes) - 1:
+                job = Indexed(**vars(job), trail=trail, keeps=keeps)
             stages.append(self.stage(number, step.algorithm, job, alignment))
         return stages
 
     def backward(self) -> list[Stage]:
         stages = []
         for number, step in reversed(list(enumerate(self.passes))):
-            windows, _ = canonical(step.windows, _dense(step.windows))
-            job = self._adjoint(self._job(number, windows, ()), number)
+            job = self._adjoint(self._job(number, _merged(step.windows), ()), number)
             for algorithm, each in backward_jobs(
                 step.algorithm, job, self.backend, self.own_offsets
             ):
                 stages.append(self.stage(number, algorithm, each, ALIGNMENT))
         return stages
 
-    def locate(self, plane_strides: Sequence[int]) -> Stage:
-        assert self.saved_dtype is not None and self.pool.index_dtype is not None
-        by_axis = enumerate(zip(*(step.windows for step in self.passes), strict=True))
-        axes = [axis for axis, windows in by_axis if any(w.length > 1 or w.pooled for w in windows)]
-        axes = axes or [0]
-        passes = [[step.windows[axis] for axis in axes] for step in self.passes]
-        outputs = [window.count for window in passes[-1]]
-        width = self.backend.row_width(outputs[-1], self.pool.index_dtype)
+    def locate(self, trail: Trail) -> Stage:
+        windows = _merged(self.passes[-1].windows)
+        width = self.backend.row_width(windows[-1].count, trail.indices)
         kernel = Locate(
-            tuple(tuple(map(free_window, windows)) for windows in passes),
-            (0, *map(Runtime, self.saved_starts[1:-1])),
-            tuple(plane_strides[axis] and Runtime(plane_strides[axis]) for axis in axes),
-            self.saved_dtype,
-            self.pool.index_dtype,
+            tuple(map(free_window, windows)),
+            free_trail(trail),
             width,
-            self.backend.ahead_bytes // self.pool.index_dtype.itemsize,
+            self.backend.ahead_bytes // trail.indices.itemsize,
             threads=_streaming(width),
-            wide=any(_is_wide(w, _dense(w)) for w in passes),
+            wide=_is_wide(windows, _dense(windows)) or _is_long(trail),
         )
-        return Stage(kernel, self.pool.index_dtype, prod(outputs))
+        saved_at = self.saved_starts[-2] * trail.labels.itemsize
+        return Stage(kernel, trail.indices, prod(window.count for window in windows), saved_at)
 
     def relabel(self, in_plane: Sequence[bool], reports_strays: bool) -> Stage:
         assert self.saved_dtype is not None and self.pool.index_dtype is not None
@@ -177,8 +158,7 @@ class Stager:
         elements = prod(job.lengths if isinstance(job, Runs) else job.target.extents)
         wide = _is_wide(job.windows, job.strides) or elements >= NARROW
         wide |= isinstance(job, Linear) and max(abs(job.divisor), job.gain) >= NARROW
-        for windows, distance in job.earlier if isinstance(job, Indexed) else ():
-            wide |= _is_wide(windows, _dense(windows)) or distance >= NARROW
+        wide |= isinstance(job, Indexed) and _is_long(job.trail)
         request = Request(algorithm, _in_rows(job) if algorithm == "tile" else job, alignment)
         kernel = replace(self.backend.choose(request), wide=wide)
         saved_at = self.saved_starts[number] * job.saved.itemsize if job.saved else 0
@@ -198,6 +178,11 @@ def _dense(windows: Sequence[Window]) -> tuple[int, ...]:
     return dense_strides([window.length for window in windows])
 
 
+def _merged(windows: Sequence[Window]) -> tuple[Window, ...]:
+    """Over as few axes as a dense input allows."""
+    return canonical(windows, _dense(windows))[0]
+
+
 def _streaming(width: int) -> Threads:
     """With enough bytes in flight, for a kernel that makes one load and one store."""
     return Threads(depth=4 if width == 1 else 2)
@@ -214,6 +199,10 @@ def _in_rows(job: Job) -> Job:
         return job
     windows = *outer, row.interleaved(channels.length)
     return replace(job, windows=windows, strides=(*strides, stride))
+
+
+def _is_long(trail: Trail) -> bool:
+    return any(_is_wide(each, _dense(each)) or away >= NARROW for each, away in trail.earlier)
 
 
 def _is_wide(windows: Sequence[Window], strides: Sequence[int]) -> bool:

@@ -24,7 +24,7 @@ from flashpool.pool import FLOATS
 from flashpool.repeats import remembered
 from flashpool.routing import autocasts, check_strided
 from flashpool.sharded import by_shard, is_sharded
-from flashpool.unpooling import Geometry, Unpooling, unpooling_for
+from flashpool.unpooling import Geometry, UnpoolCall, Unpooling, unpooling_for
 
 Direct = Callable[[Tensor, Tensor], Tensor]  # from an input and its indices
 
@@ -146,8 +146,8 @@ def _direct(
     if not (ours and input.numel() and prod(lengths)):
         return None
     shape, last = tuple(input.shape), is_channels_last(input.shape, input.stride(), len(lengths))
-    described = geometry, last, input.dtype, index_dtype, backends.backend_for(input.device)
-    unpooling = unpooling_for(shape, lengths, *described)
+    call = UnpoolCall(shape, lengths, geometry, last, input.dtype, index_dtype)
+    unpooling = unpooling_for(call, backends.backend_for(input.device))
     if input.requires_grad and torch.is_grad_enabled():
         return partial(_Differentiable.apply, unpooling)
     return lambda input, indices: unpooling.forward(input, indices)[0]
@@ -179,5 +179,5 @@ class _Differentiable(torch.autograd.Function):
         indices, records = ctx.saved_tensors[0], torch.is_grad_enabled()
         with torch.enable_grad():
             input = torch.zeros_like(indices, dtype=gradient.dtype, requires_grad=True)
-            output = _decomposed(ctx.unpooling.lengths, input, indices)
+            output = _decomposed(ctx.unpooling.call.lengths, input, indices)
         return None, torch.autograd.grad(output, input, gradient, create_graph=records)[0], None

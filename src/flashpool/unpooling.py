@@ -2,108 +2,83 @@
 
 from __future__ import annotations
 
-from functools import cache, lru_cache, partial
-from itertools import product
+from abc import ABC, abstractmethod
+from functools import lru_cache
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from flashpool.arguments import extremes
 from flashpool.backend import Backend
 from flashpool.errors import PoolError
 from flashpool.kernels.base import Runtime
-from flashpool.kernels.unpool import Shortcut, Unpool
-from flashpool.layout import dense_strides, strides_in_format
+from flashpool.kernels.unpool import Unpool
+from flashpool.layout import strides_in_format
 from flashpool.pool import LARGEST
 from flashpool.repeats import cached
 from flashpool.schedule import CACHED_SCHEDULES, dense
 from flashpool.stages import NARROW
-from flashpool.trace import ceil_div, dot
-from flashpool.variants import FromIndices
 
 Geometry = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]  # size, stride and padding
 
 _MOVED_AS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-_MOST_NEIGHBOURS = 27  # windows that overlap one, itself included; more cost as much as a table
 
 
-class Unpooling:
+class UnpoolCall(NamedTuple):
+    shape: tuple[int, ...]
+    lengths: tuple[int, ...]  # of an output plane
+    geometry: Geometry
+    channels_last: bool
+    dtype: torch.dtype
+    index_dtype: torch.dtype
+
+
+class Unpooling(ABC):
     """Trusts its callers, as a `Schedule` does, but takes tensors of any strides."""
 
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        lengths: tuple[int, ...],
-        geometry: Geometry,
-        channels_last: bool,
-        dtype: torch.dtype,
-        index_dtype: torch.dtype,
-        backend: Backend,
-    ) -> None:
-        self.shape, self.lengths, self.dtype, self.backend = shape, lengths, dtype, backend
-        self.output_shape = shape[: -len(lengths)] + lengths
-        self.strides = strides_in_format(shape, channels_last)
-        self.output_strides = strides_in_format(self.output_shape, channels_last)
-        inputs, outputs = prod(shape), prod(self.output_shape)
+    def __init__(self, call: UnpoolCall, backend: Backend) -> None:
+        self.call, self.backend, leading = call, backend, call.shape[: -len(call.lengths)]
+        self.output_shape = leading + call.lengths
+        self.strides = strides_in_format(call.shape, call.channels_last)
+        self.output_strides = strides_in_format(self.output_shape, call.channels_last)
+        inputs, outputs = prod(call.shape), prod(self.output_shape)
         if outputs > LARGEST:
             raise PoolError(f"an output of shape {self.output_shape} has more than 2**60 elements")
-        inner = shape[1] if channels_last else 1
-        slabs = prod(shape[: -len(lengths)]) // inner
+        inner = call.shape[1] if call.channels_last else 1
+        slabs = prod(leading) // inner
         sizes = Runtime(slabs), Runtime(inputs // slabs), Runtime(outputs // slabs)
         channels = Runtime(inner) if inner > 1 else 1
-        unpool = Unpool(*sizes, channels, _MOVED_AS[dtype.itemsize], index_dtype)
-        shortcut = partial(_shortcut, self, geometry, index_dtype)
-        self._rule = f"indices must be -1 or below {prod(lengths)}, the size of an output plane"
-        self._kernels = backend.unpooler(unpool, max(inputs, outputs) >= NARROW, shortcut)
+        unpool = Unpool(*sizes, channels, _MOVED_AS[call.dtype.itemsize], call.index_dtype)
+        self._prepare(unpool, max(inputs, outputs) >= NARROW)
 
     def forward(self, input: Tensor, indices: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         """The output, and what backward needs: first of all, indices that give that output."""
         backend = self.backend
-        output = backend.allocate(self.output_shape, self.output_strides, self.dtype)
+        output = backend.allocate(self.output_shape, self.output_strides, self.call.dtype)
         operands = dense(backend, input, self.strides), dense(backend, indices, self.strides)
-        in_range, saved = self._kernels.forward(*operands, output)
-        if input.is_cuda:
-            torch._assert_async(in_range, self._rule)  # asking would wait for the device
-        elif not in_range:
-            flat = indices.long()
-            raise PoolError(f"{self._rule}, got some from {flat.min()} to {flat.max()}")
-        return output, saved
+        return output, self._scatter(*operands, output)
 
     def backward(self, gradient: Tensor, indices: Tensor, *saved: Tensor) -> Tensor:
         backend = self.backend
-        result = backend.allocate(self.shape, self.strides, self.dtype)
+        result = backend.allocate(self.call.shape, self.strides, self.call.dtype)
         gradient = dense(backend, gradient, self.output_strides)
-        self._kernels.backward(gradient, result, dense(backend, indices, self.strides), *saved)
+        self._gather(gradient, result, dense(backend, indices, self.strides), *saved)
         return result
 
+    @abstractmethod
+    def _prepare(self, unpool: Unpool, wide: bool) -> None: ...
 
-unpooling_for = cached(lru_cache(CACHED_SCHEDULES)(Unpooling))
+    @abstractmethod
+    def _scatter(self, input: Tensor, indices: Tensor, output: Tensor) -> tuple[Tensor, ...]:
+        """Fills the output from dense tensors, and returns what to save."""
+
+    @abstractmethod
+    def _gather(self, gradient: Tensor, result: Tensor, indices: Tensor, *saved: Tensor) -> None:
+        """Fills the input's gradient from dense tensors."""
 
 
-def _shortcut(call: Unpooling, geometry: Geometry, index_dtype: torch.dtype) -> Shortcut | None:
-    """The backward of the max pool that fits these shapes, if its windows overlap little."""
-    size, stride, padding = geometry
-    spans = [ceil_div(taps, step) for taps, step in zip(size, stride, strict=True)]
-    if prod(2 * span - 1 for span in spans) > _MOST_NEIGHBOURS:
-        return None
-    described = call.output_shape, call.output_strides, call.dtype, call.backend.device
-
-    @cache
-    def pooling(index_dtype: torch.dtype) -> FromIndices:
-        pool = extremes("max", len(size), size, stride, padding)._replace(index_dtype=index_dtype)
-        return FromIndices(pool, *described, True, True, reports_strays=True)
-
-    def run(input: Tensor, indices: Tensor, output: Tensor, flag: int) -> None:
-        schedule = pooling(indices.dtype)
-        schedule.backward(input, schedule.offsets(indices, flag), None, output)
-
-    try:
-        schedule = pooling(index_dtype)
-    except PoolError:
-        return None
-    if (schedule.output_shape, schedule.output_strides) != (call.shape, call.strides):
-        return None
-    steps = dense_strides(call.shape[-len(size) :])
-    near = {dot(apart, steps) for apart in product(*(range(1 - span, span) for span in spans))}
-    return Shortcut(run, tuple(sorted(distance for distance in near if distance > 0)))
+@cached
+@lru_cache(CACHED_SCHEDULES)
+def unpooling_for(call: UnpoolCall, backend: Backend) -> Unpooling:
+    return backend.unpooling(call, backend)

@@ -34,7 +34,7 @@ from flashpool.cpu.transposed import (
     planes_in_scratch,
     planes_last,
 )
-from flashpool.cpu.unpool import unpooler
+from flashpool.cpu.unpool import CpuUnpooling
 from flashpool.cpu.walk import Walk
 from flashpool.kernels.base import Kernel, Runtime
 from flashpool.kernels.gradients import Replicated
@@ -51,9 +51,10 @@ _SHORT_TAPS = 12  # along a row; fewer leave most lanes idle if they share one w
 class CpuBackend(Backend):
     device = torch.device("cpu")
     needs_dense_rows = True
-    unpooler = unpooler
+    unpooling = CpuUnpooling
     tile_taps = 49
     route_taps = 25
+    splits_crowds = True
     ahead_bytes = AHEAD_BYTES
     stream_bytes = CACHE_LINE
     scratch_bytes = 4 << 20
@@ -93,14 +94,17 @@ class CpuBackend(Backend):
         paired = job.saved or isinstance(job, Replicated)
         return 2 if paired and self.host.registers < 32 else 4
 
-    def takes_rows_apart(self, windows: Sequence[Window]) -> bool:
-        """Short windows are transposed, which a row allows where a plane is too large."""
+    def takes_rows_apart(self, windows: Sequence[Window], offsets: bool) -> bool:
         pooled, lanes = [w for w in windows if w.pooled], self.host.lanes(torch.float32)
+        if prod(window.count for window in windows) < 1024:  # not worth a pass
+            return False
+        if offsets and pooled[-1].size > pooled[-1].stride and pooled[-1].period == 1:
+            return True  # the backward then asks the windows of one axis at a time
+        # Short windows are transposed, which a row allows where a plane is too large.
         planes = prod(window.count for window in windows if not window.pooled)
         whole = min(planes, planes_in_scratch(pooled, 4)) >= lanes
         by_row = planes_in_scratch(pooled[-1:], 4) >= lanes
-        worth_a_pass = prod(window.count for window in windows) >= 1024
-        return pooled[-1].size < _SHORT_TAPS and by_row and worth_a_pass and not whole
+        return pooled[-1].size < _SHORT_TAPS and by_row and not whole
 
     def choose(self, request: Request) -> Kernel:
         job, square = request.job, self.host.lanes(request.job.dtype)

@@ -99,10 +99,11 @@ def most_planes(job: Job) -> int:
         return 0
     if job.strides[1:] != dense_strides(job.source.extents)[1:]:
         return 0
-    if isinstance(job, Indexed) and job.earlier:
-        return 0  # their labels are not in the scratch
-    if isinstance(job, Indexed) and (job.inner, job.plane) != (1, prod(job.source.extents[1:])):
-        return 0  # an index would also count along the first axis
+    if isinstance(job, Indexed):
+        if job.trail.earlier:
+            return 0  # their labels are not in the scratch
+        if (job.trail.inner, job.trail.plane) != (1, prod(job.source.extents[1:])):
+            return 0  # an index would also count along the first axis
     return min(planes.count, planes_in_scratch(plane, job.dtype.itemsize))
 
 
@@ -119,7 +120,7 @@ def planes_last(job: Job, lanes: int) -> Job:
     strides = dense_strides([w.count if job.backward else w.length for w in windows])
     reads, writes = widened(job.reads), widened(job.writes)
     if isinstance(job, Indexed):
-        job = replace(job, inner=lanes)
+        job = replace(job, trail=replace(job.trail, inner=lanes))
     return replace(job, windows=windows, strides=strides, reads=reads, writes=writes)
 
 

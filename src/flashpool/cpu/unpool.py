@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from math import prod
 
 import torch
 from torch import Tensor
 
-from flashpool.backend import Backend, Launch
-from flashpool.kernels.unpool import FindShortcut, Unpool, Unpooler, UnpoolKernel, lower_flag
+from flashpool.errors import PoolError
+from flashpool.kernels.unpool import Unpool, UnpoolKernel, lower_flag
 from flashpool.trace import Machine, Number, Value, ceil_div, minimum
+from flashpool.unpooling import Unpooling
 
 _CHANNELS = 64  # side by side in one thread, which keeps threads off each other's cache lines
 _AHEAD = 1024  # outputs; the processor does not foresee a walk that goes backwards and jumps about
@@ -63,21 +65,21 @@ class Withdraw(InOrder):
             (self.small(machine, "target", item[0]) + at).store(gradient)
 
 
-def unpooler(backend: Backend, unpool: Unpool, wide: bool, find_shortcut: FindShortcut) -> Unpooler:
-    @cache
-    def launch(kind: type[InOrder]) -> Launch:
-        return backend.prepare(kind(unpool, wide=wide))
+class CpuUnpooling(Unpooling):
+    def _prepare(self, unpool: Unpool, wide: bool) -> None:
+        self._deposit = self.backend.prepare(Deposit(unpool, wide=wide))
+        self._withdraw = cache(partial(self.backend.prepare, Withdraw(unpool, wide=wide)))
 
-    def forward(
-        input: Tensor, indices: Tensor, output: Tensor
-    ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        in_range = backend.allocate((), (), torch.int32).fill_(1)
-        operands = input, output.zero_(), in_range, indices
-        launch(Deposit)(*map(Tensor.data_ptr, operands))
-        return in_range, (indices,)
+    def _scatter(self, input: Tensor, indices: Tensor, output: Tensor) -> tuple[Tensor, ...]:
+        in_range = self.backend.allocate((), (), torch.int32).fill_(1)
+        self._deposit(*map(Tensor.data_ptr, (input, output.zero_(), in_range, indices)))
+        if not in_range:
+            raise PoolError(
+                f"indices must be -1 or below {prod(self.call.lengths)}, the size of an output "
+                f"plane, got some from {indices.long().min()} to {indices.long().max()}"
+            )
+        return (indices,)
 
-    def backward(gradient: Tensor, result: Tensor, indices: Tensor) -> None:
-        marks = backend.allocate((unpool.slabs * unpool.outputs,), (1,), torch.uint8).zero_()
-        launch(Withdraw)(*map(Tensor.data_ptr, (gradient, result, marks, indices)))
-
-    return Unpooler(forward, backward)
+    def _gather(self, gradient: Tensor, result: Tensor, indices: Tensor, *saved: Tensor) -> None:
+        marks = self.backend.allocate((gradient.numel(),), (1,), torch.uint8).zero_()
+        self._withdraw()(*map(Tensor.data_ptr, (gradient, result, marks, indices)))

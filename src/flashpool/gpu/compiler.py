@@ -42,4 +42,5 @@ def compile_kernel(template: Kernel, target: GPUTarget) -> tuple[CompiledKernel,
     function = gluon.jit(traced.function)
     integer = "i64" if template.wide else "i32"
     signature = {name: "i64" if name in OPERANDS else integer for name in function.arg_names}
-    return triton.compile(GluonASTSource(function, signature), target, {"num_warps": warps}), traced
+    options = {"num_warps": warps, "debug": True, "sanitize_overflow": False}  # keeps assertions
+    return triton.compile(GluonASTSource(function, signature), target, options), traced

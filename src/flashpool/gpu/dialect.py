@@ -18,6 +18,7 @@ def names_for(warps: int, warp_size: int) -> dict[str, Any]:
         "tl": gl,
         "arange": gl.arange,
         "convert": gl.convert_layout,
+        "require": gl.device_assert,
         "sum_of": gl.sum,
         "ROWS": gl.constexpr(rows),
         "DOWN": gl.constexpr(gl.SliceLayout(1, rows)),

@@ -240,6 +240,10 @@ class TritonMachine(Machine):
             # Adding 0 makes a dense copy, which the interpreter's atomics need.
             self._store("tl.atomic_max({}, {} + 0, {}, sem='relaxed')".format(*operands))
 
+    def require(self, condition: Value, message: str) -> None:
+        """An assertion on the device, as the host would have to wait to learn the answer."""
+        self._write(f"require({condition.ref}, {message!r})")
+
     def touch(self, base: Pointer, count: Number) -> None:
         """The first threads of the grid load a sector each, which brings it into L2."""
         step = SECTOR_BYTES // base.address.dtype.itemsize
@@ -304,7 +308,9 @@ class TritonMachine(Machine):
 
     def _rows(self, value: Value) -> str:
         """The value with a row for each thread, even if they all agree."""
-        return value.ref if value.ref in self._by_thread else _broadcast(value.ref, self._thread.ref)
+        return (
+            value.ref if value.ref in self._by_thread else _broadcast(value.ref, self._thread.ref)
+        )
 
     def _value(self, expression: str, dtype: torch.dtype, width: int = 1) -> Value:
         return Value(self, self._assign(expression), dtype, width)

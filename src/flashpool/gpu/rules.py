@@ -12,7 +12,7 @@ from flashpool.backend import Backend
 from flashpool.gpu.machine import ACCESS_BYTES, WARP
 from flashpool.gpu.slide import Slide
 from flashpool.gpu.staged import StagedTile
-from flashpool.gpu.unpool import unpooler
+from flashpool.gpu.unpooling import GpuUnpooling
 from flashpool.kernels.base import Kernel, Runtime, Threads
 from flashpool.kernels.gradients import Route, Share
 from flashpool.kernels.jobs import Job
@@ -30,7 +30,7 @@ SHARED_BYTES = 1 << 16  # that a program can count on
 
 class GpuRules(Backend):
     needs_dense_rows = False
-    unpooler = unpooler
+    unpooling = GpuUnpooling
     tile_taps = 128
     route_taps = TILE_TAPS
 

@@ -1,4 +1,4 @@
-"""Unpooling. Each output learns which input owns it, the last that names it, and then reads that.
+"""Unpooling kernels. Each output learns which input owns it, the last to name it, and reads that.
 
 An owner is an input's place in its slab, or -1. The table of owners costs more than the unpooling,
 so where there is a shortcut it is filled only if that has failed. The host never asks whether it
@@ -7,23 +7,14 @@ has: the kernels look at a flag, and otherwise end at once.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 
 import torch
-from torch import Tensor
 
-from flashpool.backend import Backend
 from flashpool.gpu.machine import TritonMachine
-from flashpool.kernels.base import Kernel, Runtime, Threads
-from flashpool.kernels.unpool import (
-    FindShortcut,
-    Unpool,
-    Unpooler,
-    UnpoolKernel,
-    blank_index,
-    lower_flag,
-)
+from flashpool.kernels.base import Kernel
+from flashpool.kernels.unpool import UnpoolKernel, blank_index
 from flashpool.trace import (
     Machine,
     Number,
@@ -37,9 +28,7 @@ from flashpool.trace import (
     within,
 )
 
-# The saved operand holds two flags and then the table, at these elements of the owners' type.
-_SHORTCUT_HOLDS, _IN_RANGE, _TABLE = 0, 1, 4
-SHORTCUT_FROM = 1 << 20  # outputs; for fewer, its further launches cost more than the table
+TABLE = 4  # the saved operand holds the shortcut's flag, and the owners from this element on
 _THREADS = 1 << 18  # enough to fill a GPU, and few enough to start and end in microseconds
 
 
@@ -51,7 +40,7 @@ class ByInput(UnpoolKernel):
         return [self.unpool.slabs, self.unpool.inputs // self.width]
 
     def owners(self, machine: Machine, slab: Number) -> Pointer:
-        return self.large(machine, "saved", slab, machine.index) + _TABLE
+        return self.large(machine, "saved", slab, machine.index) + TABLE
 
     def claims(self, machine: Machine, item: list[Number]) -> tuple[Value, ...]:
         """Each input as an owner, and then what `named` gives."""
@@ -100,7 +89,7 @@ class Claim(ByInput):
         assert isinstance(machine, TritonMachine)
         owner, place, exists, wrong = self.claims(machine, item)
         machine.scatter_max(self.owners(machine, item[0]), place, owner, exists)
-        lower_flag(machine.pointer("saved", machine.index) + _IN_RANGE, wrong)
+        machine.require(~wrong, "max_unpool: indices must be -1 or below the size of a plane")
 
 
 @dataclass(frozen=True)
@@ -150,53 +139,5 @@ class IfNeeded(Kernel):
 
 
 def _table_is_needed(machine: Machine) -> Value:
-    """The shortcut's flag is the first, and it zeroes only 32 bits of it."""
+    """The shortcut zeroes only 32 bits of its flag."""
     return machine.pointer("saved", torch.int32).load(1).equals(0)
-
-
-def unpooler(backend: Backend, unpool: Unpool, wide: bool, find_shortcut: FindShortcut) -> Unpooler:
-    dtype, elements = torch.int64 if wide else torch.int32, unpool.slabs * unpool.outputs
-    shortcut = find_shortcut() if elements >= SHORTCUT_FROM else None
-    if rivals := tuple(Runtime(n * unpool.inner) for n in (shortcut.rivals if shortcut else ())):
-        contest = backend.prepare(Contest(unpool, 1, rivals, wide=wide, threads=Threads(depth=2)))
-        unpool = replace(unpool, index_dtype=dtype)
-    few = backend.row_width(unpool.inputs, torch.int64)
-    many = backend.row_width(unpool.outputs, dtype)
-    kernels = Claim(unpool, few), Place(unpool, many), Clear(unpool, many)
-    claim, place, *clear = (
-        backend.prepare(replace(kernel, wide=wide))
-        for kernel in (map(IfNeeded, kernels) if shortcut else kernels[:2])
-    )
-    reclaiming = Reclaim(unpool, few, bool(shortcut), wide=wide, threads=Threads(depth=2))
-    reclaim = backend.prepare(reclaiming)
-
-    def new_table(flag: Tensor | int = -1) -> Tensor:
-        """Only a table that no kernel is to clear starts without owners."""
-        table = backend.allocate((_TABLE + elements,), (1,), dtype)
-        (table[:_TABLE] if shortcut else table).fill_(flag)
-        return table
-
-    def fill(table: Tensor, indices: Tensor) -> None:
-        for launch in (*clear, claim):
-            launch(0, 0, table.data_ptr(), indices.data_ptr())
-
-    def forward(
-        input: Tensor, indices: Tensor, output: Tensor
-    ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        if rivals:
-            given, indices = indices, backend.allocate(tuple(input.shape), input.stride(), dtype)
-            contest(0, indices.data_ptr(), 0, given.data_ptr())
-        table = new_table()
-        if shortcut:
-            shortcut.run(input, indices, output, table.data_ptr())
-        fill(table, indices)
-        place(input.data_ptr(), output.data_ptr(), table.data_ptr(), 0)
-        saved = (indices, table[_SHORTCUT_HOLDS].clone()) if shortcut else (indices,)
-        return table[_IN_RANGE], saved
-
-    def backward(gradient: Tensor, result: Tensor, indices: Tensor, *flag: Tensor) -> None:
-        table = new_table(*flag)
-        fill(table, indices)
-        reclaim(gradient.data_ptr(), result.data_ptr(), table.data_ptr(), indices.data_ptr())
-
-    return Unpooler(forward, backward)

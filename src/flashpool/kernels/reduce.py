@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
+from typing import NamedTuple
 
 from flashpool.kernels.access import Access
 from flashpool.kernels.jobs import Job, JobKernel
@@ -30,6 +31,12 @@ from flashpool.windows import Window
 
 Bounds = tuple[Number, Number, Number]  # of a loop: start, stop and step
 Body = Callable[[Number], State]
+
+
+class Masks(NamedTuple):
+    load: Number  # whether to load at all
+    real: Number  # which lanes of that load are the window's
+    valued: list[Number]  # the conditions for a lane to have a value, if only of the padding
 
 
 @dataclass(frozen=True)
@@ -105,47 +112,68 @@ class Reduce(ByWindow):
         return self.loop(machine, nothing, (0, total, group * self.unroll), trip, self.block)
 
     def _load(self, machine: Machine, item: list[Number], number: Number) -> State:
-        job, width, last = self.job, self.width, self.job.windows[-1]
+        job, width = self.job, self.width
         taps = unravel(number, self.loads)
-        starts = [window.start(at) for window, at in zip(job.windows, item, strict=True)]
         taps[-1] = taps[-1] * width
+        starts = [window.start(at) for window, at in zip(job.windows, item, strict=True)]
         origin = dot(starts, job.source.strides)
-        gaps = [w.dilation * step for w, step in zip(job.windows, job.source.strides, strict=True)]
-        offset, wanted, mask = dot(taps, gaps), [number < prod(self.loads)], True
-        by_lane = last.pooled and width > 1
-        # Along these axes a load lies in the padding whole, so it can move to what that copies.
-        moved = [axis for axis, w in enumerate(job.windows[: len(item) - by_lane]) if w.copies_edge]
-        for axis in moved:
-            window = job.windows[axis]
-            position = starts[axis] + taps[axis] * window.dilation
-            offset += (window.source(position) - position) * job.strides[axis]
-            wanted.append(window.is_padded(position))
+        offset, padded = self._offset(starts, taps)
         if self.realign:
             lead = (origin + offset) & (width - 1)
             taps[-1], offset = taps[-1] - lead, offset - lead
-        there = list(wanted)  # whether a tap has a value, if only of the padding
-        for axis, (window, at) in enumerate(zip(job.windows, item, strict=True)):
-            lanes = width if axis == len(item) - 1 else 1
+        masks = self._masks(machine, item, taps, every(number < prod(self.loads), *padded))
+        access = Access(machine, [origin, offset], width, masks.load)
+        value = self._with_padding(access, masks, item[-1], starts[-1] + taps[-1])
+        return job.enter((value,), (), dot(taps, job.place_values))
+
+    def _moves(self, axis: int) -> bool:
+        """Whether a load lies in the padding whole or not at all, and so can move to its source."""
+        window, last = self.job.windows[axis], axis == len(self.job.windows) - 1
+        return window.copies_edge and not (last and self.width > 1)
+
+    def _offset(self, starts: list[Number], taps: list[Number]) -> tuple[Number, list[Number]]:
+        """Of a load from its window's start; for each axis that moves it, whether it has values."""
+        job, padded = self.job, []
+        gaps = [w.dilation * step for w, step in zip(job.windows, job.strides, strict=True)]
+        offset = dot(taps, gaps)
+        for axis, window in enumerate(job.windows):
+            if self._moves(axis):
+                position = starts[axis] + taps[axis] * window.dilation
+                offset += (window.source(position) - position) * job.strides[axis]
+                padded.append(window.is_padded(position))
+        return offset, padded
+
+    def _masks(
+        self, machine: Machine, item: list[Number], taps: list[Number], wanted: Number
+    ) -> Masks:
+        load, real, valued = [wanted], True, [wanted]
+        for axis, (window, at) in enumerate(zip(self.job.windows, item, strict=True)):
+            last = axis == len(item) - 1
+            lanes = self.width if last else 1
             if not window.pooled:
-                wanted.append(axis < len(item) - 1 or machine.inside(at, width, window.length))
-            elif axis not in moved:
+                load.append(not last or machine.inside(at, lanes, window.length))
+            elif not self._moves(axis):
                 some, each = self._in_input(machine, window, at, taps[axis], lanes)
-                wanted.append(some)
-                mask = each if lanes > 1 and self.realign else mask
-                there.append(
+                load.append(some)
+                real = each if lanes > 1 and self.realign else real
+                valued.append(
                     _in_padded(machine, window, at, taps[axis], lanes) if window.mode else each
                 )
-        access = Access(machine, [origin, offset], width, every(*wanted))
-        (value,) = job.load(access)
+        return Masks(every(*load), real, valued)
+
+    def _with_padding(self, access: Access, masks: Masks, output: Number, first: Number) -> Value:
+        """The taps from position `first` of the row, and the neutral value where there are none."""
+        job, last, (value,) = self.job, self.job.windows[-1], self.job.load(access)
         if any(window.mode == "zeros" for window in job.windows):
-            value, mask = where(mask, value, 0), every(*there)
-        elif by_lane and last.holds_its_copies and isinstance(job, Linear):
-            value *= last.times_held(item[-1], machine.ramp(starts[-1] + taps[-1], width))
-        elif by_lane and last.copies_edge:
-            real = mask if self.realign else access.mask
-            mask = every(*there)
-            value = where(real, value, self._copies(access, starts[-1] + taps[-1], mask & ~real))
-        return job.enter((where(mask, value, job.neutral),), (), dot(taps, job.place_values))
+            return where(every(*masks.valued), where(masks.real, value, 0), job.neutral)
+        if not last.copies_edge or self._moves(len(job.windows) - 1):
+            return where(masks.real, value, job.neutral)
+        if last.holds_its_copies and isinstance(job, Linear):
+            weights = last.times_held(output, access.machine.ramp(first, self.width))
+            return where(masks.real, value * weights, job.neutral)
+        real, valued = masks.real if self.realign else access.mask, every(*masks.valued)
+        copies = self._copies(access, first, valued & ~real)
+        return where(valued, where(real, value, copies), job.neutral)
 
     def _in_input(
         self, machine: Machine, window: Window, at: Number, tap: Number, lanes: int

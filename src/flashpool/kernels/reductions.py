@@ -11,22 +11,19 @@ import torch
 from flashpool.kernels.access import Access
 from flashpool.kernels.jobs import Across, Job
 from flashpool.kernels.powers import power
-from flashpool.layout import dense_strides
+from flashpool.kernels.trail import Trail
 from flashpool.trace import (
     Machine,
     Number,
     State,
     Value,
     dot,
-    every,
     is_one,
     maximum,
     minimum,
     unravel,
     where,
-    within,
 )
-from flashpool.windows import Window, follow
 
 
 def neutral_of(dtype: torch.dtype, greatest: bool) -> float:
@@ -121,42 +118,26 @@ class Extreme(Job):
         return torch.int64 if self.saved == torch.int64 else torch.int32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Indexed(Extreme):
     """The last pass of a call that returns indices, which it works out from the labels at once."""
 
-    indices: torch.dtype = torch.int64
-    inner: int = 1  # elements from one position of a plane to the next, in a dense input
-    plane: int = 1  # positions
-    keeps: bool = True  # whether the labels are saved too
-    # Each pass before, the latest first, and how far its labels lie in front of this pass's.
-    earlier: tuple[tuple[tuple[Window, ...], int], ...] = ()
+    trail: Trail
+    keeps: bool  # whether the labels are saved too
 
     @property
     def index_dtype(self) -> torch.dtype:
-        return self.indices
+        return self.trail.indices
 
     def leave(self, state: State, positions: Sequence[Number], first_label: Number) -> State:
         value, label = super().leave(state, positions, first_label)
-        machine, strides = value.machine, dense_strides(self.source.extents)
-        winner, real = follow(self.windows, positions, label.to(machine.lane_index))
-        flat = machine.lift(dot(winner, strides), machine.lane_index)
-        for windows, distance in self.earlier:
-            assert self.saved is not None
-            counts = [window.count for window in windows]
-            real = every(real, within(flat, prod(counts)))  # a spare lane's may be anywhere
-            labels = machine.pointer("saved", self.saved) + (0 - distance)
-            tap = labels.gather(flat, real).to(machine.lane_index)
-            winner, found = follow(windows, unravel(where(real, flat, 0), counts), tap)
-            flat, real = dot(winner, dense_strides([w.length for w in windows])), every(real, found)
-        _, index = divmod(flat // self.inner, self.plane)
-        return value, label, where(real, index, -1).broadcast(value.width)
+        return value, label, self.trail.index(self.windows, positions, label.broadcast(value.width))
 
     def store(self, access: Access, fields: State) -> None:
         access.store("target", self.writes, fields[0])
         if self.keeps and self.saved:
             access.store("saved", self.saved, fields[1])
-        access.store("input", self.indices, fields[2])
+        access.store("input", self.index_dtype, fields[2])
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from flashpool.kernels.base import Runtime
 from flashpool.kernels.gradients import Runs
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.reductions import Indexed, Linear
+from flashpool.kernels.trail import Trail
 from flashpool.windows import Window
 
 
@@ -43,6 +44,13 @@ def free_window(window: Window) -> Window:
     )
 
 
+def free_trail(trail: Trail) -> Trail:
+    earlier = tuple((tuple(map(free_window, windows)), Runtime(n)) for windows, n in trail.earlier)
+    return replace(
+        trail, inner=_unless(1, trail.inner), plane=Runtime(trail.plane), earlier=earlier
+    )
+
+
 def _specialise(job: Job, windows: list[Window], fixed_divisors: set[int]) -> Job:
     *outer, last = job.strides
     job = replace(job, windows=tuple(windows), strides=(*map(Runtime, outer), _unless(1, last)))
@@ -50,10 +58,7 @@ def _specialise(job: Job, windows: list[Window], fixed_divisors: set[int]) -> Jo
         divisor, gain = (n if n in fixed_divisors else Runtime(n) for n in (job.divisor, job.gain))
         return replace(job, divisor=divisor, gain=gain)
     if isinstance(job, Indexed):
-        earlier = tuple(
-            (tuple(map(free_window, windows)), Runtime(n)) for windows, n in job.earlier
-        )
-        return replace(job, inner=_unless(1, job.inner), plane=Runtime(job.plane), earlier=earlier)
+        return replace(job, trail=free_trail(job.trail))
     if isinstance(job, Runs):
         return replace(job, lengths=tuple(map(Runtime, job.lengths)))
     return job

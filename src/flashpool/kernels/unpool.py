@@ -5,40 +5,12 @@ Tensors are dense `[slabs, positions, inner]`: `inner` is the channels if they a
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from flashpool.kernels.base import Kernel
 from flashpool.trace import Machine, Number, Pointer, Value, every, where, within
-
-
-class Shortcut(NamedTuple):
-    """Unpooling as a max pool's backward.
-
-    `run(input, indices, output, flag)` is right if the indices differ and each lies in its own
-    window. If one does not, it zeroes the int32 at the address `flag`.
-    """
-
-    run: Callable[[Tensor, Tensor, Tensor, int], object]
-    rivals: tuple[int, ...]  # how many positions later the windows are that overlap an input's
-
-
-FindShortcut = Callable[[], Shortcut | None]
-
-
-class Unpooler(NamedTuple):
-    """A back end's two directions, on dense tensors.
-
-    `forward(input, indices, output)` returns a flag that is 0 if an index is out of range, and
-    what to save; `backward(gradient, result, *saved)` fills the input's gradient.
-    """
-
-    forward: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, tuple[Tensor, ...]]]
-    backward: Callable[..., None]
 
 
 @dataclass(frozen=True)
