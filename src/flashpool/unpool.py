@@ -66,8 +66,8 @@ def unpooling(name: str, rank: int) -> Function[...]:
 
     def function(input: Any, indices: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            if type(indices) is Tensor and (run := known(input, indices.dtype, *args, **kwargs)):
-                _check_indices(input, indices)
+            run = type(indices) is Tensor and known(input, indices.dtype, *args, **kwargs)
+            if run and indices.shape == input.shape and indices.device == input.device:
                 return run(input, indices)
             if is_proxied(input):
                 return handle_torch_function(function, (input,), input, indices, *args, **kwargs)

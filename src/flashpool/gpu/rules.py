@@ -117,7 +117,7 @@ class GpuRules(Backend):
         if along_rows:
             lanes, runs, spacing = 1, (gcd(loads, span), gcd(stores, span)), 1
         else:
-            # With labels, more lanes are no faster, and take three times as long to compile.
+            # With labels, more lanes are no faster.
             lanes, runs = gcd(loads, stores, 2 if job.saved else 8, max(32 // span, 1)), (1, 1)
             spacing = min(
                 max(256 // group, 16 if job.saved else 8), 512 // group, WARP // min(lanes, 2)
@@ -205,6 +205,9 @@ def _stores_poorly(job: Job, stores: int) -> bool:
 def _staged_patch(job: Job) -> list[int]:
     periods, window = [1] * len(job.windows), job.windows[-1]
     shape = (8, 4) if steps(job, window)[1] % 2 else (4, 8)
+    dense = [axis for axis in sharing(job) if job.windows[axis].stride == window.stride == 1]
+    if len(dense) > (0 if job.saved else 1):  # labels, or a third axis, take more registers
+        shape = (4, 4) if job.backward and job.saved and window.size > 3 else (2, 8)
     for axis, size in zip(reversed(range(len(periods))), reversed(shape), strict=False):
         if job.windows[axis].pooled:
             periods[axis] = fitted(job, axis, max(size // steps(job, job.windows[axis])[1], 1))
