@@ -126,7 +126,7 @@ class CpuBackend(Backend):
         if self._loops_do_better(job):
             return (self.spread if job.backward else self.reduce)(job, alignment)
         across = ceil_div(last.count, last.period)
-        periods, registers = shape_of(job, self.host, across <= self.row_width(across, job.dtype))
+        periods, registers = shape_of(job, self.host, ceil_div(across, self.host.lanes(job.dtype)))
         lanes = self.row_width(across, job.dtype, registers)
         patch = periods, lanes, *steps(job, last), edges(job, periods, lanes, True)
         kind = InteriorTile if self._has_interior(job, lanes) else Tile

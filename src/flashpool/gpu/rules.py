@@ -71,7 +71,8 @@ class GpuRules(Backend):
             sizes = tuple(window.size for window in job.windows)
             most = 4 if prod(sizes) <= 4 else 2 if prod(sizes) <= 16 else 1
             threads = Threads(stack=_stack(job, most if width == 1 else 1, items))
-            return Reduce(with_free_windows(job), width, sizes, prod(sizes), threads=threads)
+            unroll = 2 if job.saved and last.pooled and prod(sizes) > 8 else prod(sizes)
+            return Reduce(with_free_windows(job), width, sizes, unroll, threads=threads)
         loads = [*(w.size for w in outer), ceil_div(last.size + (width - 1) * realign, width)]
         total = prod(loads)
         group = _group(job, total, items)
@@ -100,6 +101,8 @@ class GpuRules(Backend):
         visits, unrolled = prod(covers) * (1 + wraps), prod(covers) <= 10
         most = 16 // width if width <= 2 else 4 if visits > 2 else 1
         stack = _stack(job, most if unrolled else 1, elements // width, width if wraps else 1)
+        if outer and outer[0].pooled and visits == covers[-1] == 2:  # then rows share the way
+            stack = _affordable(4, elements // width)
         fixed = tuple(n if n <= 2 or unrolled else Runtime(n) for n in covers)
         slab = 0 if not wraps else width if stack > 1 else Runtime(job.target.extents[0])
         threads = Threads(depth=2 if visits <= 2 and stack == 1 else 1, stack=stack)
@@ -159,7 +162,7 @@ def _channel_patch(job: Job, lanes: int) -> tuple[list[int], int]:
     if job.windows[shared[-1]].stride > 1:
         if taps <= 9 or job.backward or not job.saved:
             periods[shared[-2:][0]] = 2
-        return periods, min(lanes, 4) if job.backward and taps > 9 else lanes
+        return periods, min(lanes, 4) if (job.backward or job.saved) and taps > 9 else lanes
     slow_to_compile = isinstance(job, Route) and taps > 16 and lanes > 2
     shape = (4 if slow_to_compile else 8,) if len(shared) == 1 else (4, 2) if taps <= 9 else (4, 1)
     for axis, size in zip(shared[-2:], shape, strict=True):
@@ -176,7 +179,9 @@ def _row_patch(job: Job, loads: int, stores: int) -> tuple[list[int], int]:
         periods[-1] = min(periods[-1], loads // gcd(loads, source_step), max(32 // last.stride, 1))
         periods[-1] = floor_power(periods[-1])
     # Two results side by side share their loads, which pays if they can share a store too.
-    pairs = stores > 1 or not (job.index_dtype or (last.stride > 1 and (job.backward or shared)))
+    costly = len(shared) > 1 and job.saved  # enough work in common to pay for two stores
+    strided = last.stride > 1 and (job.backward or (shared and not costly))
+    pairs = stores > 1 or not (job.index_dtype or strided)
     if pairs and periods[-1] == last.period == 1 and last.stride <= 3:
         periods[-1] = 2
     taps, narrow = prod(w.size for w in job.windows), periods[-1] * source_step < 4 or loads < 4
@@ -187,10 +192,8 @@ def _row_patch(job: Job, loads: int, stores: int) -> tuple[list[int], int]:
             size = 2 if len(shared) > 1 or one_thread_wide else 8 if tall else 4
         elif job.backward:
             size = 1 if axis != shared[-1] else 4 if stores < 4 and taps <= 9 else 2
-        elif job.index_dtype and periods[-1] == 1:
-            size = 2 if taps <= 9 else 1
         else:
-            size = 4 if taps <= 9 and (narrow or job.saved) else 1
+            size = 1 if taps > 9 else 2 if job.saved else 4 if narrow else 1
         periods[axis] = fitted(job, axis, size)
     return periods, 1
 
@@ -204,7 +207,8 @@ def _stores_poorly(job: Job, stores: int) -> bool:
 
 def _staged_patch(job: Job) -> list[int]:
     periods, window = [1] * len(job.windows), job.windows[-1]
-    shape = (8, 4) if steps(job, window)[1] % 2 else (4, 8)
+    step = steps(job, window)[1]
+    shape = (8, 6) if step == 3 else (8, 4) if step % 2 else (4, 8)
     dense = [axis for axis in sharing(job) if job.windows[axis].stride == window.stride == 1]
     if len(dense) > (0 if job.saved else 1):  # labels, or a third axis, take more registers
         shape = (4, 4) if job.backward and job.saved and window.size > 3 else (2, 8)
@@ -243,10 +247,14 @@ def _fits_one_thread(job: Job, items: int) -> bool:
     return taps <= 36 and 2 * items >= BUSY_THREADS and any(w.period > 1 for w in job.windows)
 
 
+def _affordable(most: int, items: int) -> int:
+    """As many work items for each thread as still fill the GPU."""
+    return floor_power(max(min(most, 2 * items // BUSY_THREADS), 1))
+
+
 def _stack(job: Job, most: int, items: int, slab: int = 1) -> int:
-    """Planes (or slabs of them) for each thread: few may go to waste, and the GPU must fill up."""
-    first = job.windows[0]
-    stack = floor_power(max(min(most, 2 * items // BUSY_THREADS), 1))
+    """Planes (or slabs of them) for each thread, of which few may go to waste."""
+    first, stack = job.windows[0], _affordable(most, items)
     while stack > 1 and (
         first.pooled or len(job.windows) == 1 or -first.count % (stack * slab) * 6 > first.count
     ):
