@@ -171,6 +171,7 @@ def test_what_torch_lacks_compiles(hardware, call):
     [
         ("max_pool2d", (3, 2, 1)),
         ("max_pool2d_with_indices", (7, 1, 3)),
+        ("max_pool2d", (5, 1, 2)),
         ("avg_pool2d", (3, 2, 1, True)),
         ("lp_pool2d", (2, 2)),
         ("adaptive_max_pool2d", (3,)),
@@ -190,7 +191,7 @@ def test_opcheck(hardware, name, arguments, last):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("arguments", [(3, 2, 1), (7, 1, 3)])
+@pytest.mark.parametrize("arguments", [(3, 2, 1), (5, 1, 2), (7, 1, 3)])
 def test_a_graphs_repeated_calls_follow_each_tensors_layout(hardware, arguments):
     operators, pool = torch.ops.flashpool, PARSERS["max_pool2d"](*arguments)
     layouts = torch.contiguous_format, torch.channels_last

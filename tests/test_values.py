@@ -319,6 +319,12 @@ KERNELS = {
     "rows apart": Call(
         "adaptive_max_pool2d", (1, 2, 40, 90), {"output_size": (17, 29), "return_indices": True}
     ),
+    "crowded": Call("max_pool2d", (2, 3, 9, 23), {"kernel_size": 5, "stride": 1, "padding": 2}),
+    "crowded volume": Call(
+        "avg_pool3d", (1, 3, 4, 5, 15), {"kernel_size": 3, "stride": 1, "padding": 1}
+    ),
+    "overlapping rows apart": Call("max_pool2d", (2, 6, 44, 45), {"kernel_size": 9, "stride": 4}),
+    "stacked rows": Call("adaptive_max_pool2d", (3, 3, 28, 28), {"output_size": 2}),
     "odd stride": Call("avg_pool1d", (1, 2, 301), {"kernel_size": 7, "stride": 5, "padding": 3}),
     "one padded row": Call(
         "avg_pool1d",
