@@ -106,13 +106,18 @@ def test_every_kernel_cross_compiles(gpu, monkeypatch):
 def test_the_main_tiles_move_128_bits_and_spill_nothing(gpu, last, name, arguments, tmp_path):
     layer = schedule(name, (8, 64, 112, 112), arguments, GPU, last, trains=True)
     for stage, verb in ((layer.forward_stages()[0], "ld"), (layer.backward_stages()[0], "st")):
-        compiled, _ = compile_kernel(stage.kernel.template()[0], gpu)
+        compiled, traced = compile_kernel(stage.kernel.template()[0], gpu)
         assert compiled.metadata.shared == 0
         if gpu.backend == "hip":
             assert {"ld": "load_dwordx4", "st": "store_dwordx4"}[verb] in compiled.asm["amdgcn"]
             assert re.search(r"ScratchSize: 0\b", compiled.asm["amdgcn"])
             continue
         assert f"{verb}.global.v4.b32" in compiled.asm["ptx"]
+        # The launcher passes the operands, the parameters and Triton's two scratch pointers.
+        assert (
+            len(re.findall(r"^\s*\.param ", compiled.asm["ptx"], re.M))
+            == len(traced.parameters) + 6
+        )
         (tmp_path / "kernel").write_bytes(compiled.kernel)
         command = triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel"
         assert (
