@@ -126,10 +126,7 @@ def extras():
     ]
     for name in devices[1]:
         rows.append([name])
-        for times in (device.get(name) for device in devices):
-            if not times:
-                rows[-1] += ["not timed", ""]
-                continue
+        for times in (device[name] for device in devices):
             gain = f"{times['hand-made'] / times['feature']:.2f}x" if "hand-made" in times else ""
             rows[-1] += [f"{times['feature'] / times['plain']:.2f}x", gain]
     return markdown(rows)
@@ -180,6 +177,8 @@ def main():
         "gpu_variants": variants("gpu", "float16", "bfloat16", "float32", "perturbed"),
         "indices": families("gpu/indices"),
         "cpu_variants": summaries("float32", "perturbed", "one-thread", "inductor"),
+        "avx512_setup": load("cpu/avx512")["setup"],
+        "avx512": families("cpu/avx512"),
         "one_thread_losses": losses("cpu/one-thread"),
         "dtypes": dtypes(),
         "unpooling": unpooling(),
