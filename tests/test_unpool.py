@@ -91,14 +91,19 @@ def test_it_undoes_a_pool_as_torch_does(target):
 
 
 @pytest.mark.parametrize("index", [4, -2, 2**32 + 1])
+def test_an_index_out_of_range_is_an_error(cpu, index):
+    with pytest.raises(fp.PoolError, match=f"max_unpool1d: indices must be -1 or below 4.*{index}"):
+        fp.max_unpool1d(torch.ones(1, 2), torch.tensor([[0, index]]), 2)
+
+
+@pytest.mark.parametrize("index", [4, -2, 2**32 + 1])
 @pytest.mark.usefixtures("either_path")
-def test_an_index_out_of_range_is_an_error(target, index):
-    if target.name == "cuda":
-        pytest.skip("it would end this process's use of the GPU")
-    message = (
-        f"max_unpool1d: .* below 4.*{index}" if target.name == "cpu" else "max_unpool: .* below"
-    )
-    with pytest.raises(Exception, match=message):
+def test_an_index_out_of_range_fails_the_kernels_assertion(target, index):
+    if target.name != "interpreter":
+        pytest.skip("a CPU has no assertion, and a GPU would be lost to this process")
+    from triton.runtime.errors import InterpreterError
+
+    with pytest.raises(InterpreterError, match="max_unpool: indices must be -1 or below"):
         fp.max_unpool1d(torch.ones(1, 2), torch.tensor([[0, index]]), 2)
 
 
