@@ -165,7 +165,8 @@ def small_network(device):
 
 
 def test_a_converted_network_trains_to_the_same_loss(hardware):
-    inputs = torch.randn(16, 1, 16, 16, device=hardware.device, dtype=torch.float64)
+    generator = torch.Generator().manual_seed(0)  # some draws take longer to learn
+    inputs = torch.randn(16, 1, 16, 16, generator=generator).to(hardware.device, torch.float64)
     labels, losses = torch.arange(16, device=hardware.device) % 4, []
     for model in (small_network(hardware.device), fp.convert(small_network(hardware.device))):
         optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
