@@ -124,7 +124,7 @@ def extras():
             ),
         ]
     ]
-    for name in devices[1]:
+    for name in devices[0]:
         rows.append([name])
         for times in (device[name] for device in devices):
             gain = f"{times['hand-made'] / times['feature']:.2f}x" if "hand-made" in times else ""
