@@ -31,6 +31,12 @@ _ARITHMETIC = {
     "select": ("select", "select"),
 }
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "within": "<"}
+# By bytes in an element and lanes: the feature and the intrinsic that permute them at run time.
+_PERMUTES = {
+    (4, 8): ("avx2", "x86.avx2.permd"),
+    (4, 16): ("avx512f", "x86.avx512.permvar.si.512"),
+    (8, 8): ("avx512f", "x86.avx512.permvar.di.512"),
+}
 _FLOATS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
 
 
@@ -132,6 +138,20 @@ class Instructions:
     def _shuffle(self, dtype: torch.dtype, width: int, *operands: Any) -> ir.Value:
         *values, picks = operands
         return self._pick(values, picks)
+
+    def _permute(self, dtype: torch.dtype, width: int, value: Value, places: Value) -> ir.Value:
+        builder, (feature, name) = self.builder, _PERMUTES.get((dtype.itemsize, width), ("", ""))
+        if feature in self.host.features:
+            bits = torch.int32 if dtype.itemsize == 4 else torch.int64
+            operands = value.view(bits).ref, places.to(bits).ref
+            signature = ir.FunctionType(operands[0].type, [operands[0].type] * 2)
+            function = builder.module.declare_intrinsic(f"llvm.{name}", fnty=signature)
+            return builder.bitcast(builder.call(function, operands), value.ref.type)
+        result = value.ref
+        for lane in map(I32, range(width)):
+            picked = builder.extract_element(value.ref, builder.extract_element(places.ref, lane))
+            result = builder.insert_element(result, picked, lane)
+        return result
 
     def _weave(self, dtype: torch.dtype, width: int, *phases: Value) -> ir.Value:
         lanes, period = phases[0].width, len(phases)

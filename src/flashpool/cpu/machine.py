@@ -116,6 +116,9 @@ class LlvmMachine(MemoryMachine):
         for trip in self.range(0, count):
             yield trip, True
 
+    def lanes(self, dtype: torch.dtype) -> int:
+        return self._host.lanes(dtype)
+
     def halves(self, value: Value) -> tuple[Value, Value]:
         low, high = self._slices(value, value.width // 2)
         return low, high

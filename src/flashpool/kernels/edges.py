@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import compress
 
-from flashpool.trace import Number, Pointer, Value, Variable, every, weave, where, within
+from flashpool.trace import Number, Pointer, Value, Variable, every, minimum, weave, where, within
 from flashpool.windows import Window
 
 FEW_PADS = 8  # along an axis: as many as are worth a load and a select each
@@ -18,6 +18,10 @@ def mended(
     `real`: whether the row exists. `ends`: whether the lanes may lie before it, and behind it.
     """
     machine = value.machine
+    if value.width.bit_count() > 1:  # LLVM would carry such a vector across a branch lane by lane
+        if window.before + window.after > 2:
+            return _permuted(window, row, first, value, real)
+        return _by_lane(window, row, first, value, real, ends)
     if not machine.needs_alignment:  # only the few vectors at a row's ends take these branches
         result, passes = Variable((value,)), (first < 0, first > window.length - value.width)
         for end, side in enumerate(((True, False), (False, True))):
@@ -57,6 +61,19 @@ def _by_lane(
     for pad in [-depth for depth in depths[0]] + [last + depth for depth in depths[1]]:
         value = where(positions.equals(pad), copy(pad), value)
     return value
+
+
+def _permuted(window: Window, row: Pointer, first: Number, like: Value, real: Number) -> Value:
+    """A register's positions copy no more inputs than it has lanes, so one load holds them all."""
+    machine, parts = like.machine, []
+    width = min(like.width & -like.width, machine.lanes(like.dtype))
+    for at in (first + step for step in range(0, like.width, width)):
+        least = minimum(window.source(at), window.source(at + (width - 1)))
+        start = where(within(0 - at, width), 0, least)
+        wanted = every(real, machine.inside(start, width, window.length))
+        inputs = (row + start).load(width, wanted, None).to(like.dtype)
+        parts.append(inputs.permuted(window.source(machine.ramp(at, width)) - start))
+    return machine.node("shuffle", like.dtype, like.width, *parts, range(like.width))
 
 
 def _mirrored(window: Window, row: Pointer, first: Number, like: Value, real: Number) -> Value:

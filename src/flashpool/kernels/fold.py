@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from flashpool.kernels.access import Access
 from flashpool.kernels.jobs import JobKernel
-from flashpool.trace import Machine, Number, Variable, ceil_div, dot, every, maximum, minimum, where
+from flashpool.trace import Machine, Number, Pointer, Variable, ceil_div, dot, every, where, within
+from flashpool.windows import Window
 
 
 @dataclass(frozen=True)
@@ -20,53 +21,56 @@ class FoldBorders(JobKernel):
 
     def work(self, machine: Machine, item: list[Number]) -> None:
         job, width, last = self.job, self.width, self.job.windows[-1]
-        item[-1] = item[-1] * width
-        inside, columns = (
-            machine.inside(item[-1], width, last.length),
-            machine.ramp(item[-1], width),
-        )
+        item[-1] = first = item[-1] * width
+        inside, columns = machine.inside(first, width, last.length), machine.ramp(first, width)
         total = Variable(job.nothing(machine, width))
 
-        def add(value: Number, wanted: Number) -> None:
-            total.set((where(wanted, total.get()[0] + value, total.get()[0]),))
+        def add(value: Number, wanted: Number = True) -> None:
+            total.set((machine.added(total.get()[0], value, wanted),))
+
+        def add_row(row: Pointer, wanted: Number) -> None:
+            load = (row + first).load_unaligned if last.pooled else (row + first).load
+            add(load(width, every(wanted, inside)))
+            if last.mode == "reflect":
+                end = last.length - 1
+                ends = (0, columns, last.before), (end, end - columns, last.after)
+                for mirror, depth, pads in ends:
+                    copied = every(wanted, inside, within(depth - 1, pads))
+                    add((row + (2 * mirror - first)).load_backwards(width, copied))
+            else:
+                for copy, there in _copies(machine, last, first, width):
+                    add(
+                        (row + copy).load(1, every(wanted, there)),
+                        last.source(copy).equals(columns),
+                    )
 
         def visit(at: list[Number], wanted: Number) -> None:
-            if len(at) < len(item) - 1:
-                window, position = job.windows[len(at)], item[len(at)]
-                visit([*at, position + window.before], wanted)
-                for copy, there in self._copies(machine, len(at), position, 1):
-                    visit([*at, copy + window.before], every(wanted, there))
+            if len(at) == len(item) - 1:
+                steps = [dot([*at, last.before], job.strides)]
+                add_row(Access(machine, steps, 1, True).pointer("source", job.reads), wanted)
                 return
-            steps = [dot([*at, last.before], job.strides)]
-            row = Access(machine, steps, 1, True).pointer("source", job.reads)
-            load = (row + item[-1]).load_unaligned if last.pooled else (row + item[-1]).load
-            add(load(width, every(wanted, inside)), True)
-            for copy, there in self._copies(machine, len(at), item[-1], width):
-                add((row + copy).load(1, every(wanted, there)), last.source(copy).equals(columns))
+            window, position = job.windows[len(at)], item[len(at)]
+            visit([*at, position + window.before], wanted)
+            for copy, there in _copies(machine, window, position, 1):
+                visit([*at, copy + window.before], every(wanted, there))
 
         visit([], True)
         access = Access(machine, [dot(item, job.target.strides)], width, inside, self.ahead[1])
         job.store(access, total.get())
 
-    def _copies(
-        self, machine: Machine, axis: int, first: Number, count: int
-    ) -> Iterator[tuple[Number, Number]]:
-        """A loop over the places in the padding that copy any of `count` inputs from `first`."""
-        window = self.job.windows[axis]
-        if window.mode not in ("replicate", "reflect"):
-            return
-        # By distance from each end: the copies at 1 to `pad`, of the inputs from `near` to `far`.
-        end = window.length - 1
-        ranges = []
-        for pad, near in ((window.before, first), (window.after, end - first - (count - 1))):
-            if window.mode == "reflect":
-                low = maximum(near, 1)
-                ranges.append((low, maximum(minimum(near + count, pad + 1) - low, 0)))
-            else:
-                ranges.append((1, where(near <= 0, pad, 0)))
-        (low, leading), (high, trailing) = ranges
-        few = window.before + window.after <= 2
-        for trip, there in machine.upto(
-            leading + trailing, window.before + window.after if few else None
-        ):
-            yield where(trip < leading, 0 - (low + trip), end + high + (trip - leading)), there
+
+def _copies(
+    machine: Machine, window: Window, first: Number, count: int
+) -> Iterator[tuple[Number, Number]]:
+    """A loop over the places in the padding that copy any of `count` inputs from `first`."""
+    end = window.length - 1
+    if window.mode == "reflect":  # of one input
+        for mirror, depth, pads in ((0, first, window.before), (end, end - first, window.after)):
+            for _, there in machine.upto(where(within(depth - 1, pads), 1, 0), 1):
+                yield 2 * mirror - first, there
+    elif window.mode == "replicate":
+        leading = where(first <= 0, window.before, 0)
+        trailing = where(first + count > end, window.after, 0)
+        pads = window.before + window.after
+        for trip, there in machine.upto(leading + trailing, pads if pads <= 2 else None):
+            yield where(trip < leading, -1 - trip, window.length + (trip - leading)), there

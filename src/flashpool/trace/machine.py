@@ -102,6 +102,10 @@ class Machine(ABC):
         """The positions `first`, `first + step`, ... as a vector."""
         return first if width == 1 else self.node("iota", self.lane_index, width) * step + first
 
+    def lanes(self, dtype: torch.dtype) -> int:
+        """Elements in one register."""
+        return 1
+
     def halves(self, value: Value) -> tuple[Value, Value]:
         """The elements in two sets of equal size, whichever is cheapest."""
         return value.phase(0, 2), value.phase(1, 2)

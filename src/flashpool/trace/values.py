@@ -88,6 +88,12 @@ class Value:
         picks = range(self.width)[::-1]
         return self.machine.node("shuffle", self.dtype, self.width, self, self, picks)
 
+    def permuted(self, places: Value) -> Value:
+        """In each lane, the element that this lane of `places` names."""
+        if self.width == 1:
+            return self
+        return self.machine.node("permute", self.dtype, self.width, self, places.to(torch.int32))
+
     def phase(self, index: int, period: int) -> Value:
         """Elements `index`, `index + period`, and so on."""
         if period == 1:
@@ -210,6 +216,13 @@ class Pointer:
             if machine.needs_alignment
             else self.load(width, mask)
         )
+
+    def load_backwards(self, width: int, mask: Value) -> Value:
+        """Like `load_unaligned`, for this element and those in front of it."""
+        machine = self.address.machine
+        if machine.needs_alignment or width == 1:
+            return self.gather(machine.ramp(0, width, -1), mask)
+        return (self + (1 - width)).load(width, mask.reversed()).reversed()
 
     def gather(self, offsets: Number, mask: Number = True) -> Value:
         machine = self.address.machine
