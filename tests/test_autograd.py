@@ -16,6 +16,7 @@ CALLS = {
     "large max": ("max_pool2d", (7, 1, 3)),
     "avg": ("avg_pool2d", (3, 2, 1, True, False)),
     "lp": ("lp_pool2d", (2, 2)),
+    "overlapping lp": ("lp_pool2d", (2, 3, 2)),
     "adaptive avg": ("adaptive_avg_pool2d", ((3, 4),)),
     "adaptive max": ("adaptive_max_pool2d", ((3, 4),)),
 }
@@ -105,6 +106,7 @@ def test_what_is_kept_for_backward(hardware):
     assert kept_bytes(pair("max")[0], input) == 1
     assert kept_bytes(partial(fp.max_pool2d, kernel_size=31, stride=1, padding=15), input) == 2
     assert kept_bytes(pair("avg")[0], input) == 0
+    assert kept_bytes(pair("lp")[0], input) == 4 * input.itemsize  # the input alone
     assert kept_bytes(pair("max")[0], input.detach()) == 0
 
 

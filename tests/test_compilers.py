@@ -174,6 +174,7 @@ def test_what_torch_lacks_compiles(hardware, call):
         ("max_pool2d", (5, 1, 2)),
         ("avg_pool2d", (3, 2, 1, True)),
         ("lp_pool2d", (2, 2)),
+        ("lp_pool2d", (2, 3, 2)),
         ("adaptive_max_pool2d", (3,)),
     ],
 )

@@ -22,15 +22,22 @@ def test_a_plan_describes_itself_without_running(cpu):
 
 
 @pytest.mark.parametrize("strided", [False, True])
-@pytest.mark.parametrize("name", ["max_pool2d_with_indices", "avg_pool2d", "lp_pool2d"])
-def test_forward_and_backward_fill_the_callers_buffers(target, name, strided):
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("max_pool2d_with_indices", (3, 2, 1)),
+        ("avg_pool2d", (3, 2, 1)),
+        ("lp_pool2d", (2, 2)),
+        ("lp_pool2d", (2, 5, 1)),
+    ],
+)
+def test_forward_and_backward_fill_the_callers_buffers(target, name, arguments, strided):
     def buffer(shape, dtype=torch.float32):
         whole = torch.full(
             (*shape[:-1], shape[-1] * (1 + strided)), 7, dtype=dtype, device=target.device
         )
         return whole[..., :: 1 + strided]
 
-    arguments = (2, 2) if "lp" in name else (3, 2, 1)
     plan = fp.plan(name, SHAPE, *arguments, device=target.device)
     input, upstream = (buffer(shape).normal_() for shape in (SHAPE, OUTPUT))
     out, into, offsets = buffer(OUTPUT), buffer(SHAPE), plan.new_offsets()

@@ -8,7 +8,7 @@ from math import prod
 from flashpool.backend import Backend
 from flashpool.kernels.access import widened
 from flashpool.kernels.edges import FEW_PADS
-from flashpool.kernels.gradients import Fold, Reflected, Replicated, Route, Runs
+from flashpool.kernels.gradients import Fold, Reflected, Renorm, Replicated, Route, Runs
 from flashpool.kernels.jobs import Job
 from flashpool.layout import dense_strides
 from flashpool.passes import Pass, slides
@@ -44,6 +44,8 @@ def _can_name_original(forward: str, window: Window) -> bool:
 
 
 def _algorithm(forward: str, job: Job, backend: Backend) -> str:
+    if isinstance(job, Renorm):
+        return "tile"
     if forward == "slide" and isinstance(job, Route):
         short = job.first_pooled()[1].size <= backend.route_taps
         return "tile" if short else "spread" if job.absolute else "slide"

@@ -49,6 +49,14 @@ class Pool(NamedTuple):
             return "max" if self.power > 0 else "min"
         return self.reduction if self.reduction in ("max", "min") else None
 
+    @property
+    def renorms(self) -> bool:
+        """Whether backward takes the norms again: for small windows, that beats saving them."""
+        if self.reduction != "lp" or self.extreme:
+            return False
+        apart = all(size <= step <= 4 for size, step in zip(self.size, self.stride, strict=True))
+        return apart and prod(self.stride) < 16
+
     def dtypes(self) -> tuple[torch.dtype, ...]:
         if self.reduction == "lp":
             return FLOATS

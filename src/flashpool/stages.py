@@ -14,7 +14,7 @@ from flashpool.adjoints import backward_jobs, names_originals
 from flashpool.backend import ALIGNMENT, Backend, Request
 from flashpool.kernels.access import widened
 from flashpool.kernels.base import Kernel, Threads
-from flashpool.kernels.gradients import Route, Runs, Share
+from flashpool.kernels.gradients import Renorm, Route, Runs, Share
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.locate import Locate
 from flashpool.kernels.reductions import Extreme, Indexed, Linear, Total
@@ -151,7 +151,9 @@ class Stager:
         if isinstance(job, Extreme):
             return Route(*shared, job.absolute)
         assert isinstance(job, Total)
-        return Share(*shared, job.divisor, job.gain, job.exponent)
+        return (Renorm if self.pool.renorms else Share)(
+            *shared, job.divisor, job.gain, job.exponent
+        )
 
     def stage(self, number: int, algorithm: str, job: Job, alignment: int) -> Stage:
         sparse = isinstance(job, Runs) or algorithm == "sparse"
@@ -168,7 +170,7 @@ class Stager:
 def saved_dtype(pool: Pool, dtype: torch.dtype, taps: int = 1) -> torch.dtype | None:
     """Of what a forward keeps for each output. Offsets have room for a label that means no tap."""
     if not pool.extreme:
-        return widened(dtype) if pool.reduction == "lp" else None
+        return widened(dtype) if pool.reduction == "lp" and not pool.renorms else None
     kinds = (torch.uint8, torch.int16, torch.int32, torch.int64)
     return next(kind for kind in kinds if taps <= torch.iinfo(kind).max)
 

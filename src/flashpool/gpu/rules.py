@@ -14,7 +14,7 @@ from flashpool.gpu.slide import Slide
 from flashpool.gpu.staged import StagedTile
 from flashpool.gpu.unpooling import GpuUnpooling
 from flashpool.kernels.base import Kernel, Runtime, Threads
-from flashpool.kernels.gradients import Route, Share
+from flashpool.kernels.gradients import Renorm, Route, Share
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.reduce import Reduce
 from flashpool.kernels.reductions import Linear
@@ -59,7 +59,8 @@ class GpuRules(Backend):
         if along_rows and _stores_poorly(job, widths[1]) and not job.index_dtype:
             tile = staged_of(job, alignment, _staged_patch(job)) or tile
             scattered = type(tile) is Tile and tile.patch[-1] > 3 * tile.store_run
-            if job.backward and scattered and not any(w.mode for w in job.windows):
+            spreads = not (isinstance(job, Renorm) or any(w.mode for w in job.windows))
+            if job.backward and scattered and spreads:
                 return self.spread(job, alignment)
         return replace(tile, preloads=_preloads(job))
 

@@ -10,7 +10,7 @@ import torch
 from flashpool.kernels.access import Access
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.powers import power
-from flashpool.kernels.reductions import Linear
+from flashpool.kernels.reductions import Linear, Total
 from flashpool.layout import dense_strides
 from flashpool.trace import (
     Machine,
@@ -50,6 +50,20 @@ class Share(Linear):
             slope = power(access.load("input", self.writes), self.exponent - 1)
             total = where(total.equals(0), 0, total * slope)
         super().store(access, (total,))
+
+
+@dataclass(frozen=True)
+class Renorm(Share):
+    """For a norm that saved nothing. Only a tile can do it, as its patch holds whole windows."""
+
+    @property
+    def reads_input(self) -> bool:
+        return True
+
+    def norm(self) -> Total:
+        """The forward job, on the forward's input."""
+        shared = self.windows, tuple(self.target.strides), self.writes, self.reads, self.dtype
+        return Total(*shared, self.divisor, self.gain, self.exponent, self.exponent, "input")
 
 
 @dataclass(frozen=True)

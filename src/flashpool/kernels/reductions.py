@@ -169,9 +169,10 @@ class Total(Linear):
 
     exponent: float = 1  # of each tap
     degree: float = 1  # of the root
+    operand: str = "source"
 
     def load(self, access: Access) -> State:
-        value = power(access.load("source", self.reads), self.exponent)
+        value = power(access.load(self.operand, self.reads), self.exponent)
         return (where(access.mask, value, 0) if self.exponent < 0 else value,)
 
     def leave(self, state: State, positions: Sequence[Number], first_label: Number) -> State:

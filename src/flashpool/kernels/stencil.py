@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import product
 
-from flashpool.kernels.gradients import Route
+from flashpool.kernels.gradients import Renorm, Route
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.patch import Coordinates, Patch
-from flashpool.trace import Number, State, dot, where
+from flashpool.trace import Number, State, ceil_div, dot, every, where, within
 from flashpool.windows import Window
 
 Sources = tuple[int, ...]  # along one axis, the source coordinates that one result needs
@@ -29,6 +30,8 @@ class Stencil:
         job = self.job
         copied = [sources for copies in self._copies[-1] for sources, _ in copies]
         read = source.reader(column for sources in self.tables[-1] + copied for column in sources)
+        if isinstance(job, Renorm):
+            read = self._times_slopes(job, source, read)
         fold = self._routed(job, read) if isinstance(job, Route) else self._separable(source, read)
 
         def result(at: Coordinates) -> State:
@@ -38,6 +41,19 @@ class Stencil:
             return job.leave(fold(at), self.target.positions(at), _label(job, starts))
 
         return result
+
+    def _times_slopes(self, job: Renorm, source: Patch, read: Reader) -> Reader:
+        """Each gradient times the derivative of its window's root."""
+        norm, pairs = job.norm(), zip(self.tables, job.windows, strict=True)
+        counts = [ceil_div(len(table), window.stride) for table, window in pairs]
+        results = Stencil(norm, source, counts).results(replace(self.target, job=norm))
+
+        @cache
+        def scaled(at: Coordinates) -> State:
+            real = every(*map(within, source.positions(at), job.source.extents))
+            return (where(real, read(at)[0] * results(at)[1], 0),)
+
+        return scaled
 
     def _separable(self, source: Patch, read: Reader) -> Callable[[Coordinates], State]:
         """Folds one axis after the other, the last first; each partial fold is computed once."""
