@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 import torch
+from conftest import OTHER_HOSTS, build
 
 from flashpool import backend as backends
 from flashpool.entry import PARSERS
@@ -39,10 +40,12 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("device", [CPU, GPU], ids=str)
+@pytest.mark.parametrize("rules", ["cpu", "cuda", *OTHER_HOSTS])
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("layer", LAYERS)
-def test_200_image_sizes_need_at_most_12_kernels(device, last, layer):
+def test_200_image_sizes_need_at_most_12_kernels(rules, last, layer, monkeypatch):
+    device, backend = GPU if rules == "cuda" else CPU, build(rules)
+    monkeypatch.setattr(backends, "backend_for", lambda _: backend)
     rng, templates = random.Random(0), set()
     for _ in range(200):
         size = tuple(rng.randint(*((2, 100) if "global" in layer else (32, 512))) for _ in range(2))
@@ -63,6 +66,7 @@ def one_of_each_kernel():
         ("max_pool1d", (2, 8, 16), (3, 2, 2), {"padding_mode": "reflect"}),
         ("adaptive_max_pool2d", (1, 8, 64, 64), (1,), {}),
         ("lp_pool2d", (2, 8, 7, 7), (1.7, 7), {}),
+        ("lp_pool2d", (2, 8, 8, 8), (4, 2), {}),
         ("max_pool1d", (2, 8, 600), (300, 1), {}),
         ("avg_pool1d", (2, 8, 600), (300, 1), {}),
     ]:

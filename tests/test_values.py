@@ -115,6 +115,35 @@ def test_a_max_whose_rows_alone_need_their_reflections(target, width):
     assert torch.equal(output, F.max_pool2d(F.pad(input, (1, 0, 1, 1), "reflect"), (3, 2), 1))
 
 
+@pytest.mark.parametrize("mode", MODES[1:])
+@pytest.mark.parametrize(("size", "dtype"), [(3, FLOATS[2]), (5, FLOATS[3]), (13, FLOATS[0])])
+def test_copies_at_an_odd_stride(any_target, mode, size, dtype):
+    options = {"kernel_size": size, "stride": 3, "padding": size // 2, "padding_mode": mode}
+    for length in (size, 100):
+        check(Call("avg_pool1d", (1, 2, length), options, dtype), any_target)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+@pytest.mark.parametrize("power", [1, 4, 1.5, -2])
+def test_a_norm_that_is_taken_again_ignores_what_no_window_holds(target, layout, power):
+    input = Call("lp", (2, 8, 7, 18), {"norm_type": 3}, layout=layout).input(target.device)
+    input[..., -1, :] = input[..., 3::4] = input[..., -1] = math.nan
+    ours, theirs = (x.detach().requires_grad_() for x in (input, input.nan_to_num(1)))
+    flashpool.lp_pool2d(ours, power, (2, 3), (2, 4)).sum().backward()
+    F.lp_pool2d(theirs, power, (2, 3), (2, 4)).sum().backward()
+    assert target.launched[-1].name.endswith("renorm")
+    torch.testing.assert_close(ours.grad, theirs.grad)
+
+
+@pytest.mark.parametrize("name", ["adaptive_avg_pool2d", "adaptive_max_pool2d"])
+def test_large_bins_of_many_planes_are_taken_down_columns_first(cpu, name):
+    input = Call(name, (4, 64, 68, 76), {}, torch.float64, values="special").input("cpu")
+    torch.testing.assert_close(
+        getattr(flashpool, name)(input, 4), getattr(F, name)(input, 4), equal_nan=True
+    )
+    assert len(cpu.launched) >= 2 and not cpu.launched[0].job.windows[-1].pooled
+
+
 def test_many_samples_of_few_channels_match_the_reference(cpu):
     for_calls(cpu, 0, batched_call, checked(cpu))
     rare_winners = Call("adaptive_max_pool2d", (17, 3, 20, 20), {"output_size": 1})
@@ -390,6 +419,14 @@ KERNELS = {
         "avg_pool1d",
         (1, 2, 70),
         {"kernel_size": 48, "stride": 8, "padding": ((40, 4),), "padding_mode": "reflect"},
+    ),
+    "rows last": Call(
+        "avg_pool2d",
+        (1, 3, 45, 50),
+        {"kernel_size": 25, "stride": 12, "padding": 12, "padding_mode": "reflect"},
+    ),
+    "rows last, norm": Call(
+        "lp_pool3d", (1, 2, 9, 21, 30), {"norm_type": 2, "kernel_size": (3, 9, 11), "stride": 4}
     ),
     "box": Call("avg_pool3d", (1, 2, 9, 8, 12), {"kernel_size": 7, "stride": 1, "padding": 3}),
 }

@@ -67,6 +67,11 @@ class Backend(ABC):
         """Whether these windows, too large for a tile, are faster with a pass for the last axis."""
         return False
 
+    def takes_rows_last(self, windows: Sequence[Window]) -> bool:
+        """Whether they are faster with that pass after the others, where the order is free."""
+        row = windows[-1]
+        return row.period == 1 and (row.size > row.stride or row.copies_edge)
+
     def choose(self, request: Request) -> Kernel:
         return getattr(self, request.algorithm)(request.job, request.alignment)
 

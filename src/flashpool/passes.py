@@ -1,6 +1,6 @@
 """Splits a pool into passes over memory, and gives each its algorithm.
 
-Passes take the last axes first, which keeps torch's order among equal taps.
+Where winners are recorded, passes take the last axes first: that is torch's order among equal taps.
 """
 
 from __future__ import annotations
@@ -60,8 +60,13 @@ def split(
     algorithm: str | None = None,
 ) -> list[Pass]:
     """`offsets`: whether winners are recorded. `algorithm` overrides the rules."""
+    if divisible and not (offsets or algorithm) and _ends_with_rows(windows, backend):
+        *outer, row = windows
+        down = [*outer, Window.identity(row.length)]
+        along = [*(Window.identity(window.count) for window in outer), row]
+        return split(down, backend, offsets) + split(along, backend, offsets)
     passes: list[Pass] = []
-    left = list(windows)
+    left, was_cut = list(windows), False
 
     def crowded(group: Sequence[Window]) -> bool:
         sizes, strides = zip(*((window.size, window.stride) for window in group), strict=True)
@@ -81,14 +86,24 @@ def split(
                 f"algorithm {algorithm!r} does not take windows of size {sizes} at this stride"
             )
         step = chosen or Pass("reduce", group, "no other algorithm takes these windows")
+        if was_cut and step.algorithm == "tile" and not algorithm:
+            step = Pass("reduce", group, "too little is left to be worth a kernel for its size")
         left[first:] = [Window.identity(window.count) for window in left[first:]]
-        halvable = step.algorithm == "reduce" and divisible
-        if halvable and (
-            halves := _blocks(group, backend, offsets, algorithm) or _cut(group, backend)
-        ):
-            step, left[first:] = halves.first, halves.rest[first:]
+        if step.algorithm == "reduce" and divisible:
+            blocks = _blocks(group, backend, offsets, algorithm)
+            if halves := blocks or _cut(group, backend):
+                step, left[first:], was_cut = halves.first, halves.rest[first:], not blocks
         passes.append(step)
     return passes
+
+
+def _ends_with_rows(windows: Sequence[Window], backend: Backend) -> bool:
+    """Whether to pool down whole vectors first, which leaves few rows for the costlier windows."""
+    *outer, row = windows
+    if not row.pooled or row.count == 1 or all(w.count * 2 > w.length for w in outer):
+        return False
+    small = _tiles([window for window in windows if window.pooled], True, backend.tile_taps)
+    return not small and backend.takes_rows_last(windows)
 
 
 def single_pass(windows: Sequence[Window], backend: Backend) -> Pass:

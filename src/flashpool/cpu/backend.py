@@ -106,6 +106,12 @@ class CpuBackend(Backend):
         by_row = planes_in_scratch(pooled[-1:], 4) >= lanes
         return pooled[-1].size < _SHORT_TAPS and by_row and not whole
 
+    def takes_rows_last(self, windows: Sequence[Window]) -> bool:
+        row, large = windows[-1], prod(window.length for window in windows) >= 1 << 20
+        short = 8 <= row.size < 32 and row.length >= 24  # it ends with a fold of few vectors' lanes
+        even = all(window.period == 1 for window in windows)  # else each image has its own kernels
+        return (large and short and even) or super().takes_rows_last(windows)
+
     def choose(self, request: Request) -> Kernel:
         job, square = request.job, self.host.lanes(request.job.dtype)
         if request.algorithm == "tile" and _packs(job, square, self.host):
