@@ -31,6 +31,7 @@ def require(condition, message):
 WITHOUT_LAYOUTS = {
     "tl": tl,
     "arange": lambda start, end, layout: tl.arange(start, end),
+    "barrier": lambda: None,
     "convert": lambda value, layout: value,
     "require": require,
     "sum_of": InterpretedFunction(tl.sum.fn),

@@ -83,7 +83,7 @@ def one_of_each_kernel():
 def test_every_kernel_cross_compiles(gpu, monkeypatch):
     kernels, backend = one_of_each_kernel(), backends.backend_for(GPU)
     monkeypatch.setattr(backend, "prepare", lambda kernel: kernels.setdefault(kernel, kernel))
-    for batch in (2, 1 << 20):
+    for batch in (2, 1 << 12, 1 << 20):
         described = (9,), ((3,), (2,), (0,)), True, torch.float16, torch.int64
         backend.unpooling(UnpoolCall((batch, 8, 4), *described), backend)
     kinds = {type(kernel).__name__ for kernel in kernels.values()}
@@ -95,6 +95,7 @@ def test_every_kernel_cross_compiles(gpu, monkeypatch):
         "Sparse",
         "Slide",
         "FoldBorders",
+        "BySlab",
         "Contest",
         "IfNeeded",
         "Place",

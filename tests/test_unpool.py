@@ -10,12 +10,14 @@ from calls import FLOATS, LAYOUTS, laid_out
 import flashpool as fp
 
 
-@pytest.fixture(params=["shortcut", "shortcut in 64 bits", "table"])
+@pytest.fixture(params=["shortcut", "shortcut in 64 bits", "table in steps", "table"])
 def either_path(request, target, monkeypatch):
-    """A GPU takes its shortcut only for large outputs."""
-    if request.param != "table":
-        if target.name == "cpu":
-            pytest.skip("a CPU has one path")
+    """A GPU takes its shortcut only for large outputs, and fills a tiny table in one launch."""
+    if request.param != "table" and target.name == "cpu":
+        pytest.skip("a CPU has one path")
+    if "steps" in request.param:
+        monkeypatch.setattr("flashpool.gpu.unpooling.TINY_SLABS", 0)
+    if "shortcut" in request.param:
         monkeypatch.setattr("flashpool.gpu.unpooling.SHORTCUT_FROM", 0)
     if "64" in request.param:
         monkeypatch.setattr("flashpool.unpooling.NARROW", 0)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from triton.experimental.gluon import language as gl
-from triton.language import PropagateNan
+from triton.language import PropagateNan, debug_barrier
 
 
 def names_for(warps: int, warp_size: int) -> dict[str, Any]:
@@ -17,6 +17,7 @@ def names_for(warps: int, warp_size: int) -> dict[str, Any]:
     return {
         "tl": gl,
         "arange": gl.arange,
+        "barrier": debug_barrier,
         "convert": gl.convert_layout,
         "require": gl.device_assert,
         "sum_of": gl.sum,

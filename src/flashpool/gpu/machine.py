@@ -244,6 +244,10 @@ class TritonMachine(Machine):
         """An assertion on the device, as the host would have to wait to learn the answer."""
         self._write(f"require({condition.ref}, {message!r})")
 
+    def barrier(self) -> None:
+        """Waits for the program's other threads, and for the stores of their loops."""
+        self._write("barrier()")
+
     def touch(self, base: Pointer, count: Number) -> None:
         """The first threads of the grid load a sector each, which brings it into L2."""
         step = SECTOR_BYTES // base.address.dtype.itemsize

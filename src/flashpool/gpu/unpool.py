@@ -119,6 +119,24 @@ class Reclaim(ByInput):
 
 
 @dataclass(frozen=True)
+class BySlab(UnpoolKernel):
+    """A program takes a slab through all steps, which spares a tiny call two launches."""
+
+    steps: tuple[ByInput, ...]
+
+    def extents(self) -> list[Number]:
+        return [self.unpool.slabs]
+
+    def work(self, machine: Machine, item: list[Number]) -> None:
+        assert isinstance(machine, TritonMachine)
+        for step in self.steps:
+            count = step.extents()[1]
+            for first in machine.range(0, count, self.threads.group):
+                step.work(machine, [item[0], minimum(first + machine.member, count - 1)])
+            machine.barrier()
+
+
+@dataclass(frozen=True)
 class IfNeeded(Kernel):
     """Does another kernel's work items if the table is needed. Some may be done twice."""
 

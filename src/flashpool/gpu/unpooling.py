@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from math import prod
@@ -10,9 +11,20 @@ import torch
 from torch import Tensor
 
 from flashpool.arguments import extremes
+from flashpool.backend import Launch
 from flashpool.errors import PoolError
-from flashpool.gpu.unpool import TABLE, Claim, Clear, Contest, IfNeeded, Place, Reclaim
-from flashpool.kernels.base import Runtime, Threads
+from flashpool.gpu.unpool import (
+    TABLE,
+    ByInput,
+    BySlab,
+    Claim,
+    Clear,
+    Contest,
+    IfNeeded,
+    Place,
+    Reclaim,
+)
+from flashpool.kernels.base import Kernel, Runtime, Threads
 from flashpool.kernels.unpool import Unpool
 from flashpool.layout import dense_strides
 from flashpool.trace import ceil_div, dot
@@ -20,6 +32,8 @@ from flashpool.unpooling import Unpooling
 from flashpool.variants import FromIndices
 
 SHORTCUT_FROM = 1 << 20  # outputs; for fewer, its further launches cost more than the table
+TINY_SLABS = 1024  # as many programs as a GPU runs at once
+_TINY_OUTPUTS = 4096  # of a slab; a program is through them before another launch is ready
 _MOST_NEIGHBOURS = 27  # windows that overlap one, itself included; more cost as much as a table
 
 
@@ -39,12 +53,19 @@ class GpuUnpooling(Unpooling):
             unpool = replace(unpool, index_dtype=self._owner)
         few = backend.row_width(unpool.inputs, torch.int64)
         many = backend.row_width(unpool.outputs, self._owner)
-        self._clear, self._claim, self._place = (
-            backend.prepare(replace(IfNeeded(kernel) if self._shortcut else kernel, wide=wide))
-            for kernel in (Clear(unpool, many), Claim(unpool, few), Place(unpool, many))
-        )
+        fill = Clear(unpool, many), Claim(unpool, few)
+        self._forward = self._launches(unpool, (*fill, Place(unpool, many)), wide)
+        self._backward = self._launches(unpool, fill, wide)
         reclaim = Reclaim(unpool, few, bool(self._shortcut), wide=wide, threads=deep)
-        self._reclaim = backend.prepare(reclaim)
+        self._backward.append(backend.prepare(reclaim))
+
+    def _launches(self, unpool: Unpool, steps: tuple[ByInput, ...], wide: bool) -> list[Launch]:
+        kernels: Sequence[Kernel] = steps
+        if self._shortcut:
+            kernels = [IfNeeded(step) for step in steps]
+        elif unpool.slabs <= TINY_SLABS and unpool.outputs <= _TINY_OUTPUTS:
+            kernels = [BySlab(unpool, steps, threads=Threads(256, group=256))]
+        return [self.backend.prepare(replace(kernel, wide=wide)) for kernel in kernels]
 
     def _pooling(self, index_dtype: torch.dtype) -> FromIndices | None:
         """The max pool from the output's shape to the input's, if there is one."""
@@ -74,22 +95,16 @@ class GpuUnpooling(Unpooling):
         if self._shortcut:
             offsets = self._shortcut.offsets(indices, table[0].fill_(1).data_ptr())
             self._shortcut.backward(input, offsets, None, output)
-        self._place(input.data_ptr(), output.data_ptr(), self._filled(table, indices), 0)
+        for launch in self._forward:
+            launch(input.data_ptr(), output.data_ptr(), table.data_ptr(), indices.data_ptr())
         return (indices, table[0].clone()) if self._shortcut else (indices,)
 
     def _gather(self, gradient: Tensor, result: Tensor, indices: Tensor, *saved: Tensor) -> None:
         table = self._new_table()
         if self._shortcut:
             table[0].copy_(saved[0])
-        owners = self._filled(table, indices)
-        self._reclaim(gradient.data_ptr(), result.data_ptr(), owners, indices.data_ptr())
+        for launch in self._backward:
+            launch(gradient.data_ptr(), result.data_ptr(), table.data_ptr(), indices.data_ptr())
 
     def _new_table(self) -> Tensor:
         return self.backend.allocate((TABLE + self._outputs,), (1,), self._owner)
-
-    def _filled(self, table: Tensor, indices: Tensor) -> int:
-        """Its address."""
-        address = table.data_ptr()
-        self._clear(0, 0, address, 0)
-        self._claim(0, 0, address, indices.data_ptr())
-        return address
