@@ -86,6 +86,18 @@ def test_indices_beyond_2_to_the_31(hardware):
     assert fp.adaptive_max_pool1d(input, 1, True)[1].item() == 2**31 + 7
 
 
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_gpu_kernels_pass_the_sanitizer(tool, monkeypatch):
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # torch's cache hides overruns
+    files = [Path(__file__).with_name(name) for name in ("test_values.py", "test_unpool.py")]
+    chosen = "cuda and (each_kind_of_kernel or are_split or test_unpool.py)"
+    sanitizer = "compute-sanitizer", "--tool", tool, "--error-exitcode", "1"
+    command = *sanitizer, sys.executable, "-m", "pytest", "-k", chosen, *files
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout
+
+
 def test_memory_stays_flat_over_ever_new_shapes(hardware):
     def resident_after(numbers):
         for number in numbers:
