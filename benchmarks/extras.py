@@ -8,6 +8,7 @@ import sys
 from functools import partial
 from math import inf
 from pathlib import Path
+from statistics import median
 
 import torch
 import torch.nn.functional as F
@@ -79,6 +80,13 @@ CALLS = {
 }
 
 
+def typical(calls):
+    """A CPU drifts by more than the differences sought, so it gets many turns."""
+    turns = [compare(calls, DEVICE) for _ in range(1 if DEVICE.type == "cuda" else 15)]
+    plain = median(turn["plain"] for turn in turns)
+    return {who: plain * median(turn[who] / turn["plain"] for turn in turns) for who in calls}
+
+
 def main():
     count = copies_needed(DEVICE, torch.Size(SHAPE).numel() * DTYPE.itemsize)
     inputs = [torch.randn(SHAPE, dtype=DTYPE, device=DEVICE) for _ in range(count)]
@@ -95,7 +103,7 @@ def main():
                 ]
                 for who, f in contenders.items()
             }
-            results[label] = compare(calls, DEVICE, 0.15)
+            results[label] = typical(calls)
     grow, masks = (
         partial(fp.max_pool2d, kernel_size=3, stride=1, padding=1),
         [x > 1 for x in inputs],
@@ -105,7 +113,7 @@ def main():
         "plain": [partial(grow, x) for x in inputs],
         "hand-made": [lambda mask=mask: grow(mask.to(DTYPE)).bool() for mask in masks],
     }
-    results["bool max"] = compare(calls, DEVICE, 0.15)
+    results["bool max"] = typical(calls)
     Path(sys.argv[1]).write_text(json.dumps(results, indent=1))
 
 

@@ -50,14 +50,16 @@ def main():
             repeated[label] = microseconds(
                 *(lambda f=f, a=(input, *arguments): f(*a) for f in functions)
             )
-    # The arguments that the modules below pass on.
-    repeated["max_pool2d, given all arguments"] = microseconds(
-        *(lambda f=f: f.max_pool2d(x, 2, 2, 0, 1, False, False) for f in (flashpool, F))
+    theirs = torch.nn.MaxPool2d(2)
+    converted, ours = flashpool.convert(torch.nn.MaxPool2d(2)), flashpool.nn.MaxPool2d(2)
+    # In the same rounds as the modules: the functions, with the arguments that those pass on.
+    *functions, module, converted_module, our_module = microseconds(
+        *(lambda f=f: f.max_pool2d(x, 2, 2, 0, 1, False, False) for f in (flashpool, F)),
+        *(lambda m=m: m(x) for m in (theirs, converted, ours)),
     )
-    modules = flashpool.convert(torch.nn.MaxPool2d(2)), torch.nn.MaxPool2d(2)
-    repeated["MaxPool2d, converted"] = microseconds(*(lambda m=m: m(x) for m in modules))
-    ours = flashpool.nn.MaxPool2d(2)
-    repeated["flashpool.nn.MaxPool2d"] = microseconds(lambda: ours(x), lambda: modules[1](x))
+    repeated["max_pool2d, given all arguments"] = functions
+    repeated["MaxPool2d, converted"] = converted_module, module
+    repeated["flashpool.nn.MaxPool2d"] = our_module, module
     pooled = F.max_pool2d(x, 2, return_indices=True)
     repeated["max_unpool2d"] = microseconds(
         *(lambda f=f: f.max_unpool2d(*pooled, 2) for f in (flashpool, F))
