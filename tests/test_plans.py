@@ -134,6 +134,19 @@ def test_a_callers_kernel_replaces_the_forward_of_one_plan(cpu):
     )
 
 
+@pytest.mark.parametrize("size", [2, 5])
+def test_a_callers_kernel_for_a_norm_gives_the_slope_of_its_root(cpu, size):
+    def cubes(input, output, offsets):
+        output.copy_(F.lp_pool1d(input, 3, size))
+        if offsets is not None:
+            offsets.copy_(output**-2)
+
+    input = torch.rand(3, 10).add(1).requires_grad_()
+    outputs = fp.plan("lp_pool1d", input, 3, size, kernel=cubes)(input), F.lp_pool1d(input, 3, size)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), input) for y in outputs))
+    assert len(cpu.launched) == 1
+
+
 def test_measuring_and_tuning_keep_the_result(hardware):
     input = torch.randn(8, 16, 32, 32, device=hardware.device)
     plan = fp.plan("max_pool2d", input, 2)
