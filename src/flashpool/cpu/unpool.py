@@ -54,6 +54,7 @@ class Withdraw(InOrder):
     """The backward: from the end, the first to name an output marks it and takes its gradient."""
 
     def work(self, machine: Machine, item: list[Number]) -> None:
+        item[0] = self.unpool.slabs - 1 - item[0]  # so that each slab prefetches for the next
         source = self.large(machine, "source", item[0], self.unpool.dtype)
         marks = self.large(machine, "saved", item[0], torch.uint8)
         for at, place, exists, _ in self.inputs(machine, item, backwards=True):
