@@ -192,6 +192,23 @@ def test_kernels_that_fetch_in_order_match_the_reference(cpu, monkeypatch):
     assert inner >= {"Tile", "Transposed"}
 
 
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+@pytest.mark.parametrize("mode", [None, "reflect"])
+@pytest.mark.parametrize("name", ["max_pool2d", "avg_pool2d"])
+def test_dilated_windows_in_combs_match_the_reference(cpu, name, mode, layout):
+    options = {
+        "kernel_size": 3,
+        "stride": 1,
+        "padding": 2,
+        "dilation": (3, 2),
+        "padding_mode": mode,
+    }
+    for height in (23, 61):  # the last comb hangs over the end, or steps back
+        cpu.launched.clear()
+        check(Call(name, (1, 17, height, 45), options, layout=layout, values="ties"), cpu)
+        assert 3 in cpu.launched[0].gaps()
+
+
 def test_passes_in_slabs_match_the_reference(cpu, monkeypatch):
     monkeypatch.setattr(CpuBackend, "scratch_bytes", 10000)
     launches = []

@@ -136,7 +136,8 @@ class CpuBackend(Backend):
         lanes = self.row_width(across, job.dtype, registers)
         patch = periods, lanes, *steps(job, last), edges(job, periods, lanes, True)
         kind = InteriorTile if self._has_interior(job, lanes) else Tile
-        return kind(with_fixed_windows(job), *patch, ahead=next_band(job, periods, self.host))
+        ahead = next_band(job, periods, self.host)
+        return kind(with_fixed_windows(job), *patch, ahead=ahead, combs=True)
 
     def _loops_do_better(self, job: Job) -> bool:
         """Large windows that share nothing: a loop takes wider vectors of channels than a tile."""

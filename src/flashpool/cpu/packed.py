@@ -71,7 +71,7 @@ class Packed(JobKernel):
             return Rows(machine, job, view, origin, self.lanes, moves[-1], ahead=self.ahead[side])
 
         source, target = rows(0, job.source), rows(1, job.target)
-        stencil = Stencil(job, replace(target, reach=range(patch[-2])), patch)
+        stencil = Stencil(job, replace(target, reach=range(patch[-2])), map(range, patch))
         needed = [row for sources in stencil.tables[-2] for row in sources] or [0]
         result = stencil.results(replace(source, reach=range(min(needed), max(needed) + 1)))
         for outer in product(*map(range, patch[:-2])):

@@ -9,7 +9,7 @@ from flashpool.cpu.host import Host
 from flashpool.kernels.gradients import Route
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.reductions import Extreme
-from flashpool.kernels.tile import fitted, sharing
+from flashpool.kernels.tile import comb_gap, fitted, sharing
 
 _CROWDING_BYTES = 2048  # positions this far apart fall into the same few sets of the first cache
 
@@ -31,7 +31,9 @@ def shape_of(job: Job, host: Host, row_vectors: int) -> Shape:
         stacked = short and len(job.windows) > 1 and job.windows[-2].stride <= 2
         axes, sizes, registers = [-2] * stacked, [4 if row_vectors == 1 else 2], 1
     for axis, size in zip(axes, sizes, strict=False):
-        periods[axis] = fitted(job, axis, size)
+        gap = comb_gap(job.windows[axis])
+        rows = fitted(job, axis, size, gap)
+        periods[axis] = rows * gap if rows > 1 else 1
     return Shape(tuple(periods), registers)
 
 
@@ -50,7 +52,7 @@ def _of_rows(job: Job, axes: list[int], few: bool) -> list[int]:
         return [4]
     if few and len(axes) > 1:
         return [4, 2]
-    return [8 if window.dilation == 1 else 16]
+    return [8]
 
 
 def _of_channels(job: Job, axes: list[int]) -> tuple[list[int], int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import product
@@ -20,15 +20,18 @@ Reader = Callable[[Coordinates], State]
 class Stencil:
     """The results of one patch, as they follow from coordinates that are known while tracing."""
 
-    def __init__(self, job: Job, target: Patch, patch: Sequence[int]) -> None:
+    def __init__(self, job: Job, target: Patch, patch: Iterable[range]) -> None:
         self.job, self.target = job, target
-        axes = list(zip(job.windows, map(range, patch), strict=True))
-        self.tables = [[_sources(job, window, at) for at in along] for window, along in axes]
-        self._copies = [[_copies(job, window, at) for at in along] for window, along in axes]
+        axes = list(zip(job.windows, patch, strict=True))
+        self.tables = [
+            [_sources(job, window, at) if at in along else () for at in range(along.stop)]
+            for window, along in axes
+        ]
+        self._copies = [{at: _copies(job, window, at) for at in along} for window, along in axes]
 
     def results(self, source: Patch) -> Callable[[Coordinates], State]:
         job = self.job
-        copied = [sources for copies in self._copies[-1] for sources, _ in copies]
+        copied = [sources for copies in self._copies[-1].values() for sources, _ in copies]
         read = source.reader(column for sources in self.tables[-1] + copied for column in sources)
         if isinstance(job, Renorm):
             read = self._times_slopes(job, source, read)
@@ -45,7 +48,7 @@ class Stencil:
     def _times_slopes(self, job: Renorm, source: Patch, read: Reader) -> Reader:
         """Each gradient times the derivative of its window's root."""
         norm, pairs = job.norm(), zip(self.tables, job.windows, strict=True)
-        counts = [ceil_div(len(table), window.stride) for table, window in pairs]
+        counts = [range(ceil_div(len(table), window.stride)) for table, window in pairs]
         results = Stencil(norm, source, counts).results(replace(self.target, job=norm))
 
         @cache

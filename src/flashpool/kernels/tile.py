@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import product
+from dataclasses import dataclass, field, replace
+from itertools import product, repeat
 from typing import NamedTuple
 
 from flashpool.kernels.jobs import Job, JobKernel
@@ -32,6 +32,8 @@ class Tile(JobKernel):
     load_run: int
     store_run: int
     edges: tuple[Edge, ...]
+    # Whether patches interleave, each with those rows of dilated windows that have taps in common.
+    combs: bool = field(default=False, kw_only=True)
 
     @property
     def patch(self) -> list[int]:
@@ -39,7 +41,8 @@ class Tile(JobKernel):
         return _times(self.periods, [steps(self.job, window)[1] for window in self.job.windows])
 
     def extents(self) -> list[Number]:
-        return [ceil_div(*pair) for pair in zip(self._totals(), self._sizes(), strict=True)]
+        patches = [ceil_div(*pair) for pair in zip(self._totals(), self._sizes(), strict=True)]
+        return _times(patches, self.gaps())
 
     def work(self, machine: Machine, item: list[Number]) -> None:
         target, results = self.compute(machine, item)
@@ -51,19 +54,23 @@ class Tile(JobKernel):
     ) -> tuple[Patch, dict[Coordinates, list[State]]]:
         """The patch's place in the target, and the fields for each of its rows."""
         job, lanes = self.job, self.lanes
-        _, source_safe, target_safe, leads = zip(*self.edges, strict=True)
+        _, *safe, leads = zip(*self.edges, strict=True)
+        # A comb's origin lies up to its last phase further on.
+        source_safe, target_safe = (
+            [n - (gap - 1) for n, gap in zip(side, self.gaps(), strict=True)] for side in safe
+        )
+        *rows, columns = map(range, repeat(0), self.patch, self.gaps())
         source_steps, target_steps = zip(*(steps(job, w) for w in job.windows), strict=True)
         first = [self.first_period(axis, number) for axis, number in enumerate(item)]
         source_at, target_at = _times(first, source_steps), _times(first, target_steps)
         target = Patch(machine, job, job.target, target_at, lanes, self.store_run)
         target = replace(target, safe=target_safe, ahead=self.ahead[1])
-        stencil = Stencil(job, target, self.patch)
+        stencil = Stencil(job, target, [*rows, columns])
         fresh = self._fresh(stencil.tables, _times(self.periods, source_steps))
         source = Patch(machine, job, job.source, source_at, lanes, self.load_run, job.reads_padding)
         result = stencil.results(
             replace(source, safe=source_safe, lead=leads[-1], ahead=self.ahead[0], fresh=fresh)
         )
-        *rows, columns = map(range, self.patch)
         return target, {row: [result((*row, x)) for x in columns] for row in product(*rows)}
 
     def _fresh(self, tables: list[list[Sources]], sizes: list[int]) -> list[range]:
@@ -76,17 +83,25 @@ class Tile(JobKernel):
         ]
 
     def first_period(self, axis: int, number: Number) -> Number:
-        size, total = self._sizes()[axis], self._totals()[axis]
-        return stepping_back(number, size, total) if self.edges[axis].steps_back else number * size
+        size, total, gap = self._sizes()[axis], self._totals()[axis], self.gaps()[axis]
+        number, phase = divmod(number, gap) if gap > 1 else (number, 0)
+        back = self.edges[axis].steps_back
+        return (stepping_back(number, size, total) if back else number * size) + phase
 
     def _owns(self, item: list[Number], row: Coordinates) -> Number:
         """A sum rounds by its place in the patch, so of two that overlap only one may store it."""
         conditions = []
         for axis, at in enumerate(row):
             if self.edges[axis].steps_back and isinstance(self.job, Linear):
-                overlap = item[axis] * self.periods[axis] - self.first_period(axis, item[axis])
+                due = item[axis] // self.gaps()[axis] * self.periods[axis]
+                overlap = due - self.first_period(axis, item[axis])
                 conditions.append(overlap <= at * self.periods[axis] // self.patch[axis])
         return every(*conditions)
+
+    def gaps(self) -> list[int]:
+        """From one of a patch's results to the next, along each axis."""
+        pairs = zip(self.job.windows[:-1], self.periods, strict=False)
+        return [*(comb_gap(window) if self.combs and n > 1 else 1 for window, n in pairs), 1]
 
     def _sizes(self) -> list[int]:
         return [*self.periods[:-1], self.periods[-1] * self.lanes]
@@ -132,9 +147,14 @@ def sharing(job: Job) -> list[int]:
     return [i for i, w in enumerate(job.windows[:-1]) if w.period == 1 and w.reach > w.stride]
 
 
-def fitted(job: Job, axis: int, periods: int) -> int:
+def comb_gap(window: Window) -> int:
+    """How far apart the nearest windows lie that have taps in common, if a comb can take them."""
+    return window.dilation if window.stride == window.period == 1 else 1
+
+
+def fitted(job: Job, axis: int, periods: int, gap: int = 1) -> int:
     """Fewer periods where the axis is too short to use them all."""
-    count = job.windows[axis].count
+    count = ceil_div(job.windows[axis].count, gap)
     while periods > 1 and ceil_div(count, periods) * periods > 1.3 * count:
         periods //= 2
     return periods
