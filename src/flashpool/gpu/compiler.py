@@ -43,4 +43,5 @@ def compile_kernel(template: Kernel, target: GPUTarget) -> tuple[CompiledKernel,
     integer = "i64" if template.wide else "i32"
     signature = {name: "i64" if name in OPERANDS else integer for name in function.arg_names}
     options = {"num_warps": warps, "debug": True, "sanitize_overflow": False}  # keeps assertions
+    options["enable_fp_fusion"] = True  # Triton 3.9 warns that its default will change
     return triton.compile(GluonASTSource(function, signature), target, options), traced
