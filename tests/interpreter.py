@@ -33,9 +33,12 @@ WITHOUT_LAYOUTS = {
     "arange": lambda start, end, layout: tl.arange(start, end),
     "barrier": lambda: None,
     "convert": lambda value, layout: value,
+    "maximum": lambda a, b, nan: tl.maximum(a, b, nan).to(a.dtype),
+    "minimum": lambda a, b, nan: tl.minimum(a, b, nan).to(a.dtype),
     "require": require,
     "sum_of": InterpretedFunction(tl.sum.fn),
     "NAN_WINS": tl.PropagateNan.ALL,
+    "NAN_LOSES": tl.PropagateNan.NONE,
     **dict.fromkeys(["ROWS", "DOWN", "ACROSS"]),
 }
 

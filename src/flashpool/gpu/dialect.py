@@ -10,6 +10,18 @@ from typing import Any
 
 from triton.experimental.gluon import language as gl
 from triton.language import PropagateNan, debug_barrier
+from triton.language.core import builtin
+
+
+# Triton's own two widen bfloat16 first.
+@builtin
+def _maximum(a: Any, b: Any, nan: Any, _semantic: Any = None) -> Any:
+    return _semantic.maximum(a, b, nan.value)
+
+
+@builtin
+def _minimum(a: Any, b: Any, nan: Any, _semantic: Any = None) -> Any:
+    return _semantic.minimum(a, b, nan.value)
 
 
 def names_for(warps: int, warp_size: int) -> dict[str, Any]:
@@ -19,10 +31,13 @@ def names_for(warps: int, warp_size: int) -> dict[str, Any]:
         "arange": gl.arange,
         "barrier": debug_barrier,
         "convert": gl.convert_layout,
+        "maximum": _maximum,
+        "minimum": _minimum,
         "require": gl.device_assert,
         "sum_of": gl.sum,
         "ROWS": gl.constexpr(rows),
         "DOWN": gl.constexpr(gl.SliceLayout(1, rows)),
         "ACROSS": gl.constexpr(gl.SliceLayout(0, rows)),
         "NAN_WINS": gl.constexpr(PropagateNan.ALL),
+        "NAN_LOSES": gl.constexpr(PropagateNan.NONE),
     }

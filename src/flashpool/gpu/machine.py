@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from math import isinf, prod
+from math import inf, isinf, prod
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from flashpool.trace import (
     ceil_div,
     ceil_power,
     every,
+    maximum,
     minimum,
     unravel,
     weave,
@@ -33,6 +34,7 @@ ACCESS_BYTES = 16  # the widest load or store
 SECTOR_BYTES = 32
 WARP = 32
 
+_PAIRED = torch.float16, torch.bfloat16  # one instruction compares two of these
 _NAME = re.compile(r"\bv\d+")
 _SPELLINGS = {
     "add": "{} + {}",
@@ -52,8 +54,10 @@ _SPELLINGS = {
     "eq": "{} == {}",
     "ne": "{} != {}",
     "within": "{}.to({unsigned}) < {}.to({unsigned})",
-    "max": "tl.maximum({}, {}, NAN_WINS)",
-    "min": "tl.minimum({}, {}, NAN_WINS)",
+    "max": "maximum({}, {}, NAN_WINS)",
+    "min": "minimum({}, {}, NAN_WINS)",
+    "maxnum": "maximum({}, {}, NAN_LOSES)",
+    "minnum": "minimum({}, {}, NAN_LOSES)",
     "select": "tl.where({}, {}, {})",
     "abs": "tl.abs({})",
     "reciprocal": "1.0 / {}",
@@ -190,6 +194,17 @@ class TritonMachine(Machine):
             yield counter
         self._write(f"{counter.ref} += {step.ref}")
         self._indent -= 1
+
+    def comparable(self, value: Value, dtype: torch.dtype) -> Value:
+        return value.to(dtype) if dtype in _PAIRED else value
+
+    def contest(self, old: Value, new: Value, greatest: bool) -> tuple[Value, Value]:
+        if old.dtype not in _PAIRED:
+            return super().contest(old, new, greatest)
+        # A select would take the pairs apart. An old NaN counts as the infinity that beats numbers.
+        bar = self.apply("minnum", old, inf) if greatest else self.apply("maxnum", old, -inf)
+        bar, rival = bar.to(torch.float32), new.to(torch.float32)  # for the interpreter's sake
+        return (maximum(old, new), bar >= rival) if greatest else (minimum(old, new), bar <= rival)
 
     def inside(self, first: Number, width: int, extent: Number) -> Number:
         return within(first, extent)  # an aligned access is all inside or all outside

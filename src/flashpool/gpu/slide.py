@@ -12,7 +12,7 @@ from itertools import accumulate
 
 from flashpool.kernels.jobs import JobKernel
 from flashpool.kernels.patch import Coordinates, Patch
-from flashpool.trace import Machine, Number, State, ceil_div, where
+from flashpool.trace import Machine, Number, State, ceil_div, chosen, where
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Slide(JobKernel):
         totals = [suffixes[0], prefixes[span - 1]]
         if window.mode:  # then there are values beyond the end
             nothing = job.nothing(machine, self.lanes)
-            totals = [_choose(mine < self.stretch, total, nothing) for total in totals]
+            totals = [chosen(mine < self.stretch, total, nothing) for total in totals]
         heads, tails = (job.relabel(total, mine) for total in totals)
         later_heads, earlier_tails = (
             self._others(machine, heads, True),
@@ -85,12 +85,8 @@ class Slide(JobKernel):
             theirs = tuple(machine.exchange(value, bit) for value in total)
             first = (machine.member & 1 << bit).equals(0)
             if later:
-                others = _choose(first, job.combine(others, theirs), others)
+                others = chosen(first, job.combine(others, theirs), others)
             else:
-                others = _choose(first, others, job.combine(theirs, others))
+                others = chosen(first, others, job.combine(theirs, others))
             total = job.merge(total, theirs)
         return others
-
-
-def _choose(condition: Number, chosen: State, other: State) -> State:
-    return tuple(where(condition, a, b) for a, b in zip(chosen, other, strict=True))

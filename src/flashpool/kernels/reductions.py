@@ -17,6 +17,7 @@ from flashpool.trace import (
     Number,
     State,
     Value,
+    chosen,
     dot,
     is_one,
     maximum,
@@ -65,19 +66,18 @@ class Extreme(Job):
         return self.enter(super().nothing(machine, width), (), 0)
 
     def combine(self, earlier: State, later: State) -> State:
+        machine = later[0].machine
+        old, new = (machine.comparable(state[0], self.reads) for state in (earlier, later))
         if self.saved is None:
-            return ((maximum if self.greatest else minimum)(earlier[0], later[0]),)
-        pair = (later[0], earlier[0]) if self.greatest else (earlier[0], later[0])
-        stays = later[0].machine.apply("outlasts", *pair, later[0])
-        return where(stays, earlier[0], later[0]), where(stays, earlier[1], later[1])
+            return ((maximum if self.greatest else minimum)(old, new).to(self.dtype),)
+        best, stays = machine.contest(old, new, self.greatest)
+        return best.to(self.dtype), where(stays, earlier[1], later[1])
 
     def merge(self, one: State, other: State) -> State:
         if self.saved is None:
             return self.combine(one, other)
         in_order = one[1] < other[1]
-        earlier = tuple(where(in_order, a, b) for a, b in zip(one, other, strict=True))
-        later = tuple(where(in_order, b, a) for a, b in zip(one, other, strict=True))
-        return self.combine(earlier, later)
+        return self.combine(chosen(in_order, one, other), chosen(in_order, other, one))
 
     def merge_all(self, state: State, across: Across) -> State:
         best = across(state[0], maximum if self.greatest else minimum)

@@ -128,12 +128,17 @@ minimum = _either("min", min)
 within = _either("within", lambda position, extent: 0 <= position < extent)
 
 
-def where(condition: Number, chosen: Number, other: Number) -> Number:
+def where(condition: Number, one: Number, other: Number) -> Number:
     if not isinstance(condition, Value):
-        return chosen if condition else other
+        return one if condition else other
     machine = condition.machine
-    chosen, other = machine.unify((chosen, other), condition.width)
-    return machine.node("select", chosen.dtype, chosen.width, condition, chosen, other)
+    one, other = machine.unify((one, other), condition.width)
+    return machine.node("select", one.dtype, one.width, condition, one, other)
+
+
+def chosen(condition: Number, state: State, other: State) -> State:
+    """`where`, for each field."""
+    return tuple(where(condition, a, b) for a, b in zip(state, other, strict=True))
 
 
 def every(*conditions: Number) -> Number:
