@@ -21,6 +21,9 @@ def splat(builder, kind, scalar, original=InterpreterBuilder.create_splat):
 
 
 InterpreterBuilder.create_splat = splat
+# That of Triton 3.6 also lets a NaN win these two, which a GPU does not.
+InterpreterBuilder.create_maxnumf = lambda builder, a, b: builder.binary_op(a, b, np.fmax)
+InterpreterBuilder.create_minnumf = lambda builder, a, b: builder.binary_op(a, b, np.fmin)
 
 
 def require(condition, message):

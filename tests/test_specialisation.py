@@ -3,6 +3,7 @@
 import random
 import re
 import subprocess
+from itertools import product
 
 import pytest
 import torch
@@ -76,6 +77,10 @@ def one_of_each_kernel():
         if "indices" in name and len(each.stager.passes) == 1:
             stages += [each.stager.relabel([False, False, True, True], True)]
         kernels |= {stage.kernel.name: stage.kernel for stage in stages}
+    for dtype, trains in product((torch.float16, torch.bfloat16), (False, True)):
+        pool, shape = PARSERS["min_pool2d"](3, 2, 1), (2, 8, 15, 15)
+        each = Schedule(pool, shape, strides_in_format(shape, False), dtype, GPU, True, trains)
+        kernels[dtype, trains] = each.forward_stages()[0].kernel
     return kernels
 
 
@@ -90,6 +95,7 @@ def test_every_kernel_cross_compiles(gpu, monkeypatch):
     assert kinds >= {
         "Tile",
         "StagedTile",
+        "RealignedTile",
         "Reduce",
         "Spread",
         "Sparse",

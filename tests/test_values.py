@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 
 import pytest
+import reference
 import torch
 import torch.nn.functional as F
 from calls import (
@@ -17,6 +18,7 @@ from calls import (
     check,
     finite,
     forced,
+    laid_out,
     narrow_call,
     padded_call,
     random_call,
@@ -456,6 +458,41 @@ def test_each_kind_of_kernel_with_special_values(target, name, layout, monkeypat
         monkeypatch.setattr("flashpool.gpu.rules.BUSY_THREADS", 64)  # as for a large input
     dtype = FLOATS[(len(name) + len(layout)) % len(FLOATS)]
     check(replace(KERNELS[name], dtype=dtype, layout=layout, values="special"), target)
+
+
+ODD_ROWS = [
+    Call("max_pool2d", (2, 2, 9, 15), {"kernel_size": 3, "stride": 2, "padding": 1}, torch.float16),
+    Call("min_pool2d", (4, 1, 7, 13), {"kernel_size": 3, "stride": 2}, torch.bfloat16),
+    Call("max_pool2d", (1, 4, 5, 11), {"kernel_size": 2, "ceil_mode": True}, torch.int16),
+    Call("avg_pool2d", (2, 4, 17, 17), {"kernel_size": 5, "stride": 3}, torch.float16),
+    Call("avg_pool2d", (2, 4, 6, 11), {"kernel_size": 2, "stride": 1}, torch.bfloat16),
+    Call("lp_pool1d", (4, 3, 57), {"norm_type": math.inf, "kernel_size": 13}, torch.float16),
+    Call("sum_pool3d", (1, 4, 3, 5, 7), {"kernel_size": 2, "padding": 1}, torch.float16),
+]
+
+
+@pytest.mark.parametrize("call", ODD_ROWS, ids=lambda call: call.name)
+def test_each_kind_of_kernel_for_odd_rows_of_16_bits(target, call):
+    check(
+        replace(call, values="normal" if "lp" in call.name else "special"), target, gradient=False
+    )
+    assert target.name == "cpu" or "realigned" in target.launched[0].name
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", ["max_pool1d", "min_pool1d"])
+def test_16_bit_winners_among_all_triples_of_special_values(target, name, dtype):
+    special = torch.tensor([math.nan, -math.inf, -1, -0.0, 0, 1, math.inf], dtype=dtype)
+    triples = torch.cartesian_prod(*[special] * 3).repeat(8, 1)[None]
+    options = {"kernel_size": 3, "return_indices": True}
+    expected, indices = reference.pool(name, triples.double(), options)
+    for layout in LAYOUTS[:2]:
+        result = getattr(flashpool, name)(
+            laid_out(triples.to(target.device), layout, None), **options
+        )
+        assert_close(result[0], expected, 0, exact=True)
+        assert torch.equal(result[1].cpu(), indices)
+    assert target.launched
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:2])

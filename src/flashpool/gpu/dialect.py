@@ -13,15 +13,9 @@ from triton.language import PropagateNan, debug_barrier
 from triton.language.core import builtin
 
 
-# Triton's own two widen bfloat16 first.
-@builtin
-def _maximum(a: Any, b: Any, nan: Any, _semantic: Any = None) -> Any:
-    return _semantic.maximum(a, b, nan.value)
-
-
-@builtin
-def _minimum(a: Any, b: Any, nan: Any, _semantic: Any = None) -> Any:
-    return _semantic.minimum(a, b, nan.value)
+def _without_widening(name: str) -> Any:
+    """Triton's `maximum` or `minimum`, less the step that turns bfloat16 into float32."""
+    return builtin(lambda a, b, nan, _semantic: getattr(_semantic, name)(a, b, nan.value))
 
 
 def names_for(warps: int, warp_size: int) -> dict[str, Any]:
@@ -31,8 +25,8 @@ def names_for(warps: int, warp_size: int) -> dict[str, Any]:
         "arange": gl.arange,
         "barrier": debug_barrier,
         "convert": gl.convert_layout,
-        "maximum": _maximum,
-        "minimum": _minimum,
+        "maximum": _without_widening("maximum"),
+        "minimum": _without_widening("minimum"),
         "require": gl.device_assert,
         "sum_of": gl.sum,
         "ROWS": gl.constexpr(rows),

@@ -33,8 +33,8 @@ from flashpool.trace import (
 ACCESS_BYTES = 16  # the widest load or store
 SECTOR_BYTES = 32
 WARP = 32
+PAIRED = torch.float16, torch.bfloat16  # one instruction compares two of these
 
-_PAIRED = torch.float16, torch.bfloat16  # one instruction compares two of these
 _NAME = re.compile(r"\bv\d+")
 _SPELLINGS = {
     "add": "{} + {}",
@@ -49,6 +49,7 @@ _SPELLINGS = {
     "not": "~{}",
     "shl": "{} << {}",
     "shr": "{} >> {}",
+    "funnel": "(({1}.to(tl.int64) << 32 | {0}.to(tl.uint32).to(tl.int64)) >> {2}).to({dtype})",
     "lt": "{} < {}",
     "le": "{} <= {}",
     "eq": "{} == {}",
@@ -195,11 +196,8 @@ class TritonMachine(Machine):
         self._write(f"{counter.ref} += {step.ref}")
         self._indent -= 1
 
-    def comparable(self, value: Value, dtype: torch.dtype) -> Value:
-        return value.to(dtype) if dtype in _PAIRED else value
-
     def contest(self, old: Value, new: Value, greatest: bool) -> tuple[Value, Value]:
-        if old.dtype not in _PAIRED:
+        if old.dtype not in PAIRED:
             return super().contest(old, new, greatest)
         # A select would take the pairs apart. An old NaN counts as the infinity that beats numbers.
         bar = self.apply("minnum", old, inf) if greatest else self.apply("maxnum", old, -inf)

@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from math import gcd, isqrt, prod
 
 import torch
 
 from flashpool.backend import Backend
-from flashpool.gpu.machine import ACCESS_BYTES, WARP
+from flashpool.gpu.machine import WARP
+from flashpool.gpu.patches import best_tile, stores_poorly, unrolled_job
+from flashpool.gpu.realigned import RealignedTile
 from flashpool.gpu.slide import Slide
-from flashpool.gpu.staged import StagedTile
 from flashpool.gpu.unpooling import GpuUnpooling
+from flashpool.gpu.widths import access_widths, realigned_width, source_width, vector_of
 from flashpool.kernels.base import Kernel, Runtime, Threads
-from flashpool.kernels.gradients import Renorm, Route, Share
+from flashpool.kernels.gradients import Renorm, Share
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.reduce import Reduce
-from flashpool.kernels.reductions import Linear
-from flashpool.kernels.specialise import with_fixed_windows, with_free_windows
+from flashpool.kernels.specialise import with_free_windows
 from flashpool.kernels.spread import Spread
-from flashpool.kernels.tile import Tile, edges, fitted, sharing, steps
-from flashpool.trace import ceil_div, ceil_power, dot, floor_power
+from flashpool.kernels.tile import Tile, sharing
+from flashpool.trace import ceil_div, ceil_power, floor_power
 from flashpool.windows import TILE_TAPS
 
 BUSY_THREADS = 1 << 17  # with several loads each in flight, enough to saturate a large GPU
-SHARED_BYTES = 1 << 16  # that a program can count on
 
 
 class GpuRules(Backend):
@@ -43,25 +42,16 @@ class GpuRules(Backend):
         return 256 if outputs < 1 << 14 else None
 
     def row_width(self, length: int, dtype: torch.dtype) -> int:
-        return gcd(length, _vector(dtype))
+        return gcd(length, vector_of(dtype))
 
     def tile(self, job: Job, alignment: int) -> Kernel:
-        widths, along_rows = _access_widths(job, alignment), job.windows[-1].pooled
-        if _gains_nothing_from_a_patch(job, *widths):
+        tile, (loads, stores) = best_tile(job, alignment), access_widths(job, alignment)
+        if _gains_nothing_from_a_patch(job, loads, stores) and type(tile) is not RealignedTile:
             return (self.spread if job.backward else self.reduce)(job, alignment)
-        periods, lanes = (
-            _row_patch(job, *widths) if along_rows else _channel_patch(job, gcd(*widths))
-        )
-        moved = lanes * prod(n * w.stride for n, w in zip(periods, job.windows, strict=True))
-        light = moved * job.reads.itemsize < (16 if job.backward else 32)
-        depth = 2 if light and not (job.index_dtype and sharing(job)) else 1
-        tile = tile_of(job, alignment, periods, lanes, Threads(depth=depth))
-        if along_rows and _stores_poorly(job, widths[1]) and not job.index_dtype:
-            tile = staged_of(job, alignment, _staged_patch(job)) or tile
-            scattered = type(tile) is Tile and tile.patch[-1] > 3 * tile.store_run
-            spreads = not (isinstance(job, Renorm) or any(w.mode for w in job.windows))
-            if job.backward and scattered and spreads:
-                return self.spread(job, alignment)
+        unstaged = job.windows[-1].pooled and stores_poorly(job, stores) and type(tile) is Tile
+        spreads = job.backward and not (isinstance(job, Renorm) or any(w.mode for w in job.windows))
+        if unstaged and spreads and tile.patch[-1] > 3 * tile.store_run:
+            return self.spread(job, alignment)
         return replace(tile, preloads=_preloads(job))
 
     def reduce(self, job: Job, alignment: int) -> Kernel:
@@ -112,9 +102,9 @@ class GpuRules(Backend):
 
     def slide(self, job: Job, alignment: int) -> Kernel:
         axis, window = job.first_pooled()
-        loads, stores = _access_widths(job, alignment)
+        loads, stores = access_widths(job, alignment)
         along_rows = job.windows[-1].pooled
-        span = min(_vector(job.reads), _vector(job.writes)) if along_rows else 8
+        span = min(vector_of(job.reads), vector_of(job.writes)) if along_rows else 8
         span = max(span, ceil_power(ceil_div(window.size, 256 if along_rows else 32)))
         span = min(span, 32 if window.size > 2048 else 16, floor_power(window.size))
         group = ceil_power(window.size // span)
@@ -127,96 +117,7 @@ class GpuRules(Backend):
                 max(256 // group, 16 if job.saved else 8), 512 // group, WARP // min(lanes, 2)
             )
         threads = Threads(max(128, group * spacing), 1, group, spacing)
-        return Slide(with_fixed_windows(job), axis, span, lanes, *runs, threads=threads)
-
-
-def tile_of(job: Job, alignment: int, periods: Sequence[int], lanes: int, threads: Threads) -> Tile:
-    """A tile with this patch, and the widest accesses that suit it."""
-    widths, moves = _access_widths(job, alignment), steps(job, job.windows[-1])
-    load_run, store_run = (
-        gcd(n, periods[-1] * step) for n, step in zip(widths, moves, strict=True)
-    )
-    patch = tuple(periods), lanes, load_run, store_run, edges(job, periods, lanes, False)
-    return Tile(with_fixed_windows(job), *patch, threads=threads)
-
-
-def staged_of(job: Job, alignment: int, periods: Sequence[int]) -> StagedTile | None:
-    """None if the patch or the rows do not suit staging."""
-    tile = tile_of(job, alignment, periods, 1, Threads())
-    across = tile.extents()[-1]
-    block = 128 if across <= 20 else 256
-    table = block * prod(map(ceil_power, tile.patch)) * job.writes.itemsize
-    if len(periods) < 2 or prod(tile.patch[:-2]) > 1 or prod(tile.patch) > 64:
-        return None
-    if across > block - 16 or table > SHARED_BYTES or job.index_dtype:
-        return None
-    width = min(_vector(job.writes), floor_power(job.target.extents[-1] + 1))
-    return StagedTile(**vars(replace(tile, threads=Threads(block, group=block))), width=width)
-
-
-def _channel_patch(job: Job, lanes: int) -> tuple[list[int], int]:
-    """Registers limit a patch of vectors, so a larger one gets narrower vectors."""
-    periods, shared = [1] * len(job.windows), sharing(job)
-    taps = prod(window.size for window in job.windows)
-    if not shared:
-        return periods, lanes
-    if job.windows[shared[-1]].stride > 1:
-        if taps <= 9 or job.backward or not job.saved:
-            periods[shared[-2:][0]] = 2
-        return periods, min(lanes, 4) if (job.backward or job.saved) and taps > 9 else lanes
-    slow_to_compile = isinstance(job, Route) and taps > 16 and lanes > 2
-    shape = (4 if slow_to_compile else 8,) if len(shared) == 1 else (4, 2) if taps <= 9 else (4, 1)
-    for axis, size in zip(shared[-2:], shape, strict=True):
-        periods[axis] = fitted(job, axis, size)
-    light = isinstance(job, Linear) and taps <= 9 and len(shared) == 2
-    return periods, lanes if light else min(lanes, 4)
-
-
-def _row_patch(job: Job, loads: int, stores: int) -> tuple[list[int], int]:
-    periods, shared, last = [1] * len(job.windows), sharing(job), job.windows[-1]
-    source_step, target_step = steps(job, last)
-    periods[-1] = stores // gcd(stores, target_step)
-    if not job.backward and last.stride > 1:
-        periods[-1] = min(periods[-1], loads // gcd(loads, source_step), max(32 // last.stride, 1))
-        periods[-1] = floor_power(periods[-1])
-    # Two results side by side share their loads, which pays if they can share a store too.
-    costly = len(shared) > 1 and job.saved  # enough work in common to pay for two stores
-    strided = last.stride > 1 and (job.backward or (shared and not costly))
-    pairs = stores > 1 or not (job.index_dtype or strided)
-    if pairs and periods[-1] == last.period == 1 and last.stride <= 3:
-        periods[-1] = 2
-    taps, narrow = prod(w.size for w in job.windows), periods[-1] * source_step < 4 or loads < 4
-    for axis in shared[-2:]:
-        if job.windows[axis].stride == 1:
-            one_thread_wide = job.target.extents[-1] * job.writes.itemsize <= ACCESS_BYTES
-            tall = narrow and not (job.index_dtype and taps > 9)
-            size = 2 if len(shared) > 1 or one_thread_wide else 8 if tall else 4
-        elif job.backward:
-            size = 1 if axis != shared[-1] else 4 if stores < 4 and taps <= 9 else 2
-        else:
-            size = 1 if taps > 9 else 2 if job.saved else 4 if narrow else 1
-        periods[axis] = fitted(job, axis, size)
-    return periods, 1
-
-
-def _stores_poorly(job: Job, stores: int) -> bool:
-    """Whether the stores are much of the traffic, and would bring few bytes to each line."""
-    if prod(job.target.extents) * 2 < prod(job.source.extents):
-        return False
-    return stores * job.writes.itemsize < 4 or stores % steps(job, job.windows[-1])[1] > 0
-
-
-def _staged_patch(job: Job) -> list[int]:
-    periods, window = [1] * len(job.windows), job.windows[-1]
-    step = steps(job, window)[1]
-    shape = (8, 6) if step == 3 else (8, 4) if step % 2 else (4, 8)
-    dense = [axis for axis in sharing(job) if job.windows[axis].stride == window.stride == 1]
-    if len(dense) > (0 if job.saved else 1):  # labels, or a third axis, take more registers
-        shape = (4, 4) if job.backward and job.saved and window.size > 3 else (2, 8)
-    for axis, size in zip(reversed(range(len(periods))), reversed(shape), strict=False):
-        if job.windows[axis].pooled:
-            periods[axis] = fitted(job, axis, max(size // steps(job, job.windows[axis])[1], 1))
-    return periods
+        return Slide(unrolled_job(job), axis, span, lanes, *runs, threads=threads)
 
 
 def _preloads(job: Job) -> bool:
@@ -280,29 +181,11 @@ def _group(job: Job, loads: int, items: int) -> int:
 
 def _reduce_loads(job: Job, alignment: int) -> tuple[int, bool]:
     """Their width, and whether they must start before the window to be aligned."""
-    last, width = job.windows[-1], _source_width(job, alignment, _vector(job.reads))
+    last, width = job.windows[-1], source_width(job, alignment, vector_of(job.reads))
     if not last.pooled:
         return width, False
     if last.dilation > 1 or last.size < 8 or job.strides[-1] != 1:
         return 1, False
     width = gcd(width, last.size, last.stride, last.before) if last.period == 1 else 1
-    span = dot([window.length - 1 for window in job.windows], job.strides) + 1
-    widest = gcd(_vector(job.reads), alignment // job.reads.itemsize, span)
+    widest = realigned_width(job, alignment)
     return max(width, widest), width < widest
-
-
-def _vector(dtype: torch.dtype) -> int:
-    return min(ACCESS_BYTES // dtype.itemsize, 8)
-
-
-def _source_width(job: Job, alignment: int, widest: int) -> int:
-    """The widest load that is aligned at the start of every row, and does not pass its end."""
-    *outer, last = job.strides
-    aligned = gcd(widest, alignment // job.reads.itemsize, job.source.extents[-1], *outer)
-    return aligned if last == 1 else 1
-
-
-def _access_widths(job: Job, alignment: int) -> tuple[int, int]:
-    widest = min(_vector(job.reads), _vector(job.writes))
-    stores = gcd(widest, _vector(job.index_dtype or job.writes), job.target.extents[-1])
-    return _source_width(job, alignment, widest), stores

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from flashpool.gpu.rules import staged_of, tile_of
+from flashpool.gpu.patches import staged_of, tile_of
 from flashpool.kernels.base import Kernel, Threads
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.reduce import Reduce

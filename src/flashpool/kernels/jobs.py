@@ -37,6 +37,11 @@ class View(NamedTuple):
     extents: Sequence[Number]
     strides: Sequence[Number]
 
+    @property
+    def span(self) -> Number:
+        """Elements from the first to past the last."""
+        return dot([extent - 1 for extent in self.extents], self.strides) + 1
+
 
 @dataclass(frozen=True)
 class Job(ABC):
@@ -169,7 +174,7 @@ class JobKernel(Kernel):
         job = self.job
         if self.streams:
             machine.bypass_caches(start_of(machine, "target", job.writes))
-        span = dot([extent - 1 for extent in job.source.extents], job.strides) + 1
+        span = job.source.span
         for operand, dtype in (
             ("source", job.reads),
             ("saved", job.saved if job.reads_saved else None),

@@ -45,6 +45,7 @@ class Extreme(Job):
     greatest: bool = True
     absolute: bool = False
     renames: bool = False  # whether a copy that wins is to get the label of its input
+    paired: bool = False  # whether 16-bit floats are compared as they are stored, two at a time
 
     @property
     def neutral(self) -> float:
@@ -66,11 +67,10 @@ class Extreme(Job):
         return self.enter(super().nothing(machine, width), (), 0)
 
     def combine(self, earlier: State, later: State) -> State:
-        machine = later[0].machine
-        old, new = (machine.comparable(state[0], self.reads) for state in (earlier, later))
+        old, new = (s[0].to(self.reads if self.paired else self.dtype) for s in (earlier, later))
         if self.saved is None:
             return ((maximum if self.greatest else minimum)(old, new).to(self.dtype),)
-        best, stays = machine.contest(old, new, self.greatest)
+        best, stays = new.machine.contest(old, new, self.greatest)
         return best.to(self.dtype), where(stays, earlier[1], later[1])
 
     def merge(self, one: State, other: State) -> State:

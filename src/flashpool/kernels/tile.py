@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product, repeat
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from flashpool.kernels.jobs import Job, JobKernel
 from flashpool.kernels.patch import Coordinates, Patch
@@ -27,6 +27,8 @@ class Edge(NamedTuple):
 
 @dataclass(frozen=True)
 class Tile(JobKernel):
+    source_patch: ClassVar[type[Patch]] = Patch
+
     periods: tuple[int, ...]  # the patch's size along each axis, in periods of the window
     lanes: int  # see `Patch`
     load_run: int
@@ -67,7 +69,9 @@ class Tile(JobKernel):
         target = replace(target, safe=target_safe, ahead=self.ahead[1])
         stencil = Stencil(job, target, [*rows, columns])
         fresh = self._fresh(stencil.tables, _times(self.periods, source_steps))
-        source = Patch(machine, job, job.source, source_at, lanes, self.load_run, job.reads_padding)
+        source = self.source_patch(
+            machine, job, job.source, source_at, lanes, self.load_run, job.reads_padding
+        )
         result = stencil.results(
             replace(source, safe=source_safe, lead=leads[-1], ahead=self.ahead[0], fresh=fresh)
         )

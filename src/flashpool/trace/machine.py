@@ -114,10 +114,6 @@ class Machine(ABC):
         """The total, plus the term where the condition holds: one predicated addition."""
         return where(condition, total + term, total)
 
-    def comparable(self, value: Value, dtype: torch.dtype) -> Value:
-        """The form in which to compare a value that was stored as `dtype`."""
-        return value
-
     def contest(self, old: Value, new: Value, greatest: bool) -> tuple[Value, Value]:
         """The greater or the lesser, and whether that is `old`. It takes ties; a NaN takes all."""
         stays = self.apply("outlasts", *((new, old) if greatest else (old, new)), new)
