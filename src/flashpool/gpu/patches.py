@@ -25,12 +25,10 @@ def best_tile(job: Job, alignment: int) -> Tile:
     widths, along_rows = access_widths(job, alignment), job.windows[-1].pooled
     if _realigns(job, alignment, *widths):
         patch = _realigned_patch(job, widths[1])
-        return RealignedTile(**vars(tile_of(job, alignment, patch, 1, Threads())))
+        threads = Threads(depth=2 if _bytes_moved(job, patch, 1) < 16 else 1)
+        return RealignedTile(**vars(tile_of(job, alignment, patch, 1, threads)))
     periods, lanes = (_row_patch if along_rows else _channel_patch)(job, *widths)
-    moved = lanes * prod(n * w.stride for n, w in zip(periods, job.windows, strict=True))
-    light = moved * job.reads.itemsize < (16 if job.backward else 32)
-    depth = 2 if light and not (job.index_dtype and sharing(job)) else 1
-    tile = tile_of(job, alignment, periods, lanes, Threads(depth=depth))
+    tile = tile_of(job, alignment, periods, lanes, Threads(depth=_depth(job, periods, lanes)))
     if along_rows and stores_poorly(job, widths[1]):
         return staged_of(job, alignment, _staged_patch(job)) or tile
     return tile
@@ -58,6 +56,24 @@ def staged_of(job: Job, alignment: int, periods: Sequence[int]) -> StagedTile | 
         return None
     width = min(vector_of(job.writes), floor_power(job.target.extents[-1] + 1))
     return StagedTile(**vars(replace(tile, threads=Threads(block, group=block))), width=width)
+
+
+def _bytes_moved(job: Job, periods: Sequence[int], lanes: int) -> int:
+    inputs = prod(n * window.stride for n, window in zip(periods, job.windows, strict=True))
+    return inputs * lanes * job.reads.itemsize
+
+
+def _depth(job: Job, periods: Sequence[int], lanes: int) -> int:
+    """Patches for each thread, so that it has enough bytes in flight."""
+    moved = _bytes_moved(job, periods, lanes)
+    if moved >= (16 if job.backward else 32) or (job.index_dtype and sharing(job)):
+        return 1
+    return 4 if moved <= 8 and _downsamples_rows(job) else 2
+
+
+def _downsamples_rows(job: Job) -> bool:
+    last = job.windows[-1]
+    return last.stride >= max(last.reach, 2) and not (job.backward or sharing(job))
 
 
 def _channel_patch(job: Job, loads: int, stores: int) -> tuple[list[int], int]:
@@ -94,7 +110,8 @@ def _row_patch(job: Job, loads: int, stores: int) -> tuple[list[int], int]:
     # Two results side by side share their loads, which pays if they can share a store too.
     costly = len(shared) > 1  # enough work in common to pay for two stores
     strided = last.stride > 1 and (job.backward or (shared and not costly))
-    pairs = stores > 1 or not (job.index_dtype or strided)
+    apart = _downsamples_rows(job) and job.reads.itemsize == 2 and (job.saved or last.stride == 2)
+    pairs = stores > 1 or not (job.index_dtype or strided or apart)
     if pairs and periods[-1] == last.period == 1 and last.stride <= 3:
         periods[-1] = 2
     taps, narrow = prod(w.size for w in job.windows), periods[-1] * source_step < 4 or loads < 4
@@ -119,6 +136,7 @@ def _realigns(job: Job, alignment: int, loads: int, stores: int) -> bool:
     plain = last.period == last.dilation == 1 and not any(w.mode for w in job.windows)
     light = not (job.backward or job.saved or stores_poorly(job, stores))
     light &= len(sharing(job)) < 2 and last.stride <= last.size <= 2 * last.stride
+    light &= last.size <= 4 or last.before == 0  # each element that may be padding costs a select
     return odd and plain and light and realigned_width(job, alignment) >= VECTOR
 
 

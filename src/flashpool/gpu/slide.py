@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import accumulate
 
+from flashpool.kernels.access import widened
 from flashpool.kernels.jobs import JobKernel
 from flashpool.kernels.patch import Coordinates, Patch
 from flashpool.trace import Machine, Number, State, ceil_div, chosen, where
@@ -82,7 +83,7 @@ class Slide(JobKernel):
         job = self.job
         others = job.nothing(machine, self.lanes)
         for bit in range(self.threads.group.bit_length() - 1):
-            theirs = tuple(machine.exchange(value, bit) for value in total)
+            theirs = tuple(machine.exchange(value.to(widened(value.dtype)), bit) for value in total)
             first = (machine.member & 1 << bit).equals(0)
             if later:
                 others = chosen(first, job.combine(others, theirs), others)

@@ -69,9 +69,9 @@ class Extreme(Job):
     def combine(self, earlier: State, later: State) -> State:
         old, new = (s[0].to(self.reads if self.paired else self.dtype) for s in (earlier, later))
         if self.saved is None:
-            return ((maximum if self.greatest else minimum)(old, new).to(self.dtype),)
+            return ((maximum if self.greatest else minimum)(old, new),)
         best, stays = new.machine.contest(old, new, self.greatest)
-        return best.to(self.dtype), where(stays, earlier[1], later[1])
+        return best, where(stays, earlier[1], later[1])
 
     def merge(self, one: State, other: State) -> State:
         if self.saved is None:
