@@ -22,6 +22,7 @@ SHAPE, DTYPE = (
     if DEVICE.type == "cuda"
     else ((4, 64, 112, 112), torch.float32)
 )
+RGB = "average of RGB in channels-last, reflect"
 
 
 def padded(mode, pool=fp.avg_pool2d, size=3, stride=1):
@@ -57,6 +58,7 @@ CALLS = {
     "max of 25x25, reflect": padded("reflect", fp.max_pool2d, 25),
     "max of 63x63, reflect": padded("reflect", fp.max_pool2d, 63),
     "average of 25x25 at stride 12, reflect": padded("reflect", size=25, stride=12),
+    RGB: padded("reflect"),
     "dilated average": (
         lambda x: fp.avg_pool2d(x, 3, 1, 2, dilation=2),
         lambda x: fp.avg_pool2d(x, 3, 1, 1),
@@ -90,6 +92,7 @@ def typical(calls):
 def main():
     count = copies_needed(DEVICE, torch.Size(SHAPE).numel() * DTYPE.itemsize)
     inputs = [torch.randn(SHAPE, dtype=DTYPE, device=DEVICE) for _ in range(count)]
+    images = [torch.randn(SHAPE[0], 512, 512, 3).to(x).permute(0, 3, 1, 2) for x in inputs]
     results = {}
     for name, functions in CALLS.items():
         contenders = {
@@ -99,7 +102,7 @@ def main():
             calls = {
                 who: [
                     partial(step, f, (x,), torch.randn_like(first(f(x))) if trains else None)
-                    for x in inputs
+                    for x in (images if name == RGB else inputs)
                 ]
                 for who, f in contenders.items()
             }

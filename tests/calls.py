@@ -153,6 +153,32 @@ def batched_call(rng):
     return replace(call, shape=shape, layout=rng.choice(LAYOUTS[:3] + LAYOUTS[1:2] * 2))
 
 
+def image_call(rng):
+    """Windows at stride 1 along rows of a few interleaved channels, with any padding."""
+    kind, size, gap = (
+        rng.choice(["avg", "sum", "max", "min"]),
+        rng.randint(2, 7),
+        rng.choice([1, 1, 2]),
+    )
+    reach, height = (size - 1) * gap + 1, rng.choice([1, 2, 3])
+    pads = rng.choice([(reach // 2,) * 2, (rng.randrange(reach), rng.randrange(reach))])
+    options = {
+        "kernel_size": (height, size),
+        "stride": (rng.choice([1, 2]), 1),
+        "dilation": (1, gap),
+        "padding": ((height // 2,) * 2, pads),
+        "padding_mode": rng.choice(MODES),
+    }
+    if kind != "sum":
+        options["count_include_pad" if kind == "avg" else "return_indices"] = rng.random() < 0.5
+    width = 16 * max(sum(pads), 1) + rng.choice([0, 8, rng.randint(-3, 20)])
+    shape = rng.choice([1, 2]), rng.randint(2, 7), rng.randint(3, 5), width
+    dtype, values = rng.choice(FLOATS), rng.choice(["normal", "ties", "special"])
+    return Call(
+        f"{kind}_pool2d", shape, options, dtype, "channels_last", values, rng.getrandbits(30)
+    )
+
+
 def narrow_call(rng):
     """Small strided windows over a few channels, or over an image that is a few elements wide."""
     kind, stride = rng.choice(["max", "min", "avg", "lp"]), rng.choice([2, 2, 3])

@@ -14,6 +14,7 @@ from calls import (
     batched_call,
     check,
     forced,
+    image_call,
     narrow_call,
     padded_call,
     random_call,
@@ -38,6 +39,7 @@ def many_calls(shard, layers):
                 padded_call,
                 widely_padded_call,
                 narrow_call,
+                image_call,
                 batched_call,
                 *[partial(random_call, budget=20000)] * 6,
             ]

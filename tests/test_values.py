@@ -18,6 +18,7 @@ from calls import (
     check,
     finite,
     forced,
+    image_call,
     laid_out,
     narrow_call,
     padded_call,
@@ -161,6 +162,18 @@ def test_narrow_rows_match_the_reference(any_target):
 
     for_calls(any_target, 0, narrow_call, test)
     assert ("Packed" in names) == (any_target.name not in ("interpreter", "cuda"))
+
+
+def test_images_of_a_few_channels_with_padding_modes(any_target):
+    copying = []
+
+    def test(call):
+        check(call, any_target)
+        rows = [kernel.job.windows[-1] for kernel in any_target.launched]
+        copying.extend(row for row in rows if row.copies_edge and row.channels > 1)
+
+    for_calls(any_target, 0, image_call, test)
+    assert copying
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -340,6 +353,11 @@ KERNELS = {
         "avg_pool2d",
         (2, 3, 9, 16),
         {"kernel_size": (3, 5), "stride": 1, "padding": (1, 2), "count_include_pad": False},
+    ),
+    "few channels, reflected": Call(
+        "avg_pool2d",
+        (1, 3, 5, 40),
+        {"kernel_size": 3, "stride": 1, "padding": 1, "padding_mode": "reflect"},
     ),
     "few channels, strided": Call(
         "max_pool2d", (1, 2, 5, 67), {"kernel_size": 3, "stride": 2, "padding": 1}

@@ -14,6 +14,7 @@ from flashpool.adjoints import backward_jobs, names_originals
 from flashpool.backend import ALIGNMENT, Backend, Request
 from flashpool.kernels.access import widened
 from flashpool.kernels.base import Kernel, Threads
+from flashpool.kernels.edges import FEW_PADS
 from flashpool.kernels.gradients import Renorm, Route, Runs, Share
 from flashpool.kernels.jobs import Job
 from flashpool.kernels.locate import Locate
@@ -196,9 +197,11 @@ def _in_rows(job: Job) -> Job:
     if not outer or channels.pooled or channels.length > _FEW_CHANNELS:
         return job
     row, (*strides, row_stride, stride) = outer.pop(), job.strides
-    plain = row.pooled and row.stride == row.period == 1 and not row.mode
+    plain = row.pooled and row.stride == row.period == 1
     if not plain or row_stride != channels.length * stride or max(w.size for w in job.windows) > 16:
         return job
+    if row.copies_edge and row.before + row.after > min(FEW_PADS, row.length // 16):
+        return job  # too much of the row would be spent on its ends
     windows = *outer, row.interleaved(channels.length)
     return replace(job, windows=windows, strides=(*strides, stride))
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import gcd
+from typing import Any
 
 from flashpool.trace import Number, ceil_div, every, maximum, minimum, unravel, where, within
 
@@ -38,6 +39,7 @@ class Window:
     after: int = 0  # padding behind the last input; only a mode needs it
     overhangs: bool = False  # whether, with a mode, the last window passes the padding's end
     holds_its_copies: bool = False  # whether a window that has a copy has its input too
+    channels: int = 1  # that are interleaved along the axis; a copy stays in its own
 
     @classmethod
     def identity(cls, length: int) -> Window:
@@ -90,11 +92,21 @@ class Window:
 
     def source(self, position: Number) -> Number:
         """The input that a position holds, where the padding copies the edge."""
+        if self.channels > 1:
+            return position + self.to_source(position) * self.channels
         last = self.length - 1
         if self.mode == "reflect":
             position = maximum(position, 0 - position)
             position = minimum(position, 2 * last - position)
         return maximum(minimum(position, last), 0)
+
+    def to_source(self, position: Number) -> Number:
+        """How far away that input is, within the position's channel."""
+        if self.channels == 1:
+            return self.source(position) - position
+        pixels = replace(self, length=self.length // self.channels, channels=1)
+        ahead = ceil_div(maximum(0 - position, 0), self.channels)
+        return pixels.to_source(maximum(position, 0) // self.channels - ahead)
 
     def is_padded(self, position: Number) -> Number:
         """With a mode: whether a tap has a value, of the input or of the padding."""
@@ -172,13 +184,11 @@ class Window:
 
     def interleaved(self, channels: int) -> Window:
         """At stride 1: the window over this axis and the channels that follow it, as one."""
-        length, count, dilation, before = (
-            n * channels for n in (self.length, self.count, self.dilation, self.before)
-        )
+        lengths = ("length", "count", "dilation", "before", "after")
+        scaled: dict[str, Any] = {name: getattr(self, name) * channels for name in lengths}
         counted = self.counted and (self.counted[0] * channels, self.counted[1] * channels)
-        return replace(
-            Window.sliding(length, count, self.size, 1, dilation, before), counted=counted
-        )
+        reach = extent(self.size, scaled["dilation"])
+        return replace(self, **scaled, reach=reach, counted=counted, channels=channels)
 
     def scaled(self, factor: int) -> Window:
         """The window after each input position has become `factor` taps in a row."""

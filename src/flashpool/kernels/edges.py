@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from itertools import compress
 
 from flashpool.trace import Number, Pointer, Value, Variable, every, minimum, weave, where, within
@@ -29,6 +30,9 @@ def mended(
                 result.set((_by_lane(window, row, first, result.get()[0], real, side),))
         return result.get()[0]
     inside = within(first, window.length)  # an aligned vector lies inside the row or outside it
+    if window.channels > 1:
+        copies = row.gather(window.source(machine.ramp(first, value.width)), every(real, ~inside))
+        return where(inside, value, copies.to(value.dtype))
     if window.mode == "replicate":
         return where(inside, value, (row + window.source(first)).load(1, real).to(value.dtype))
     if window.before + window.after <= FEW_PADS:
@@ -40,11 +44,24 @@ def _by_lane(
     window: Window, row: Pointer, first: Number, value: Value, real: Number, ends: tuple[bool, bool]
 ) -> Value:
     positions, last = value.machine.ramp(first, value.width), window.length - 1
-    leading, trailing = ends
+    (leading, trailing), pixel = ends, window.channels
 
     def copy(pad: Number) -> Value:
         return (row + window.source(pad)).load(1, real).to(value.dtype)
 
+    def copies_from(start: Number) -> Value:
+        wanted = every(real, value.machine.inside(start, value.width, window.length))
+        return (row + start).load(value.width, wanted).to(value.dtype)
+
+    def pads() -> Iterator[Number]:
+        yield from range(-pixel, -window.before * leading - 1, -pixel)
+        yield from (window.length + n for n in range(0, window.after * trailing, pixel))
+
+    if pixel > 1:
+        for pad in pads():
+            copies = copies_from(first + window.to_source(pad) * pixel)
+            value = where(within(positions - pad, pixel), copies, value)
+        return value
     if window.mode == "replicate":
         value = where(positions < 0, copy(0), value) if leading else value
         return where(positions > last, copy(last), value) if trailing else value
@@ -52,13 +69,10 @@ def _by_lane(
         for axis_of_reflection, outside in compress(
             ((0, positions < 0), (last, positions > last)), ends
         ):
-            start = 2 * axis_of_reflection - first - (value.width - 1)
-            wanted = every(real, value.machine.inside(start, value.width, window.length))
-            copies = (row + start).load(value.width, wanted).to(value.dtype)
+            copies = copies_from(2 * axis_of_reflection - first - (value.width - 1))
             value = where(outside, copies.reversed(), value)
         return value
-    depths = range(1, window.before * leading + 1), range(1, window.after * trailing + 1)
-    for pad in [-depth for depth in depths[0]] + [last + depth for depth in depths[1]]:
+    for pad in pads():
         value = where(positions.equals(pad), copy(pad), value)
     return value
 

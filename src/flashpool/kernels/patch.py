@@ -50,15 +50,15 @@ class Patch:
         *outer, column = (origin + step for origin, step in zip(self.origin, at, strict=True))
         return [*outer, self.machine.ramp(column, self.lanes, self.run)]
 
-    def originals(self, at: Coordinates) -> list[Number]:
-        """The coordinates, but for a copy those of its input, where the window holds both."""
-        found: list[Number] = list(at)
-        for axis, (window, position) in enumerate(
-            zip(self.job.windows, self.positions(at), strict=True)
-        ):
-            if self.padded and window.holds_its_copies and not self._is_real(axis, at):
-                found[axis] += window.source(position) - position
-        return found
+    def to_originals(self, at: Coordinates) -> list[Number]:
+        """Taps along each axis from a copy to its input, where the window holds both."""
+        pairs = enumerate(zip(self.job.windows, self.positions(at), strict=True))
+        return [
+            window.to_source(position)
+            if self.padded and window.holds_its_copies and not self._is_real(axis, at)
+            else 0
+            for axis, (window, position) in pairs
+        ]
 
     def reader(self, columns: Iterable[int]) -> Callable[[Coordinates], State]:
         """Reads the job's fields at any of these columns, with as few loads as will do."""

@@ -66,17 +66,21 @@ class Stencil:
         def across(outer: Coordinates, inner: Coordinates) -> State:
             """At source coordinates `outer`, the fold of the later axes for results `inner`."""
             if not inner:
-                label = _label(job, source.originals(outer) if job.saved else outer)
-                return job.enter(read(outer), source.positions(outer), label)
+                away = dot(source.to_originals(outer), job.place_values) if job.saved else 0
+                return job.enter(read(outer), source.positions(outer), _label(job, outer) + away)
             axis, step, later = len(outer), inner[0], inner[1:]
             sources, split = self.tables[axis][step], splits[axis][step]
             state = prefix(outer, sources[split:], later)
             if split:
                 state = job.combine(suffix(outer, sources[:split], later), state)
             for sources, pad in self._copies[axis][step]:
-                position = self.target.positions((0,) * axis + inner)[axis]
+                window, position = (
+                    job.windows[axis],
+                    self.target.positions((0,) * axis + inner)[axis],
+                )
+                copied = within(position - window.source(pad), window.channels)
                 (more,) = job.combine(state, prefix(outer, sources, later))
-                state = (where(position.equals(job.windows[axis].source(pad)), more, state[0]),)
+                state = (where(copied, more, state[0]),)
             return state
 
         @cache
@@ -121,8 +125,9 @@ def _copies(job: Job, window: Window, at: int) -> list[tuple[Sources, Number]]:
     if not (job.backward and window.copies_edge) or isinstance(job, Route):
         return []
     copies: list[tuple[Sources, Number]] = []
+    pixel = window.channels
     factor = 2 if window.mode == "reflect" else 1  # how far a copy lies from its input, by depth
-    for depth in range(1, window.before + 1):
+    for depth in range(pixel, window.before + 1, pixel):
         place = at - factor * depth
         held = [
             o
@@ -131,14 +136,14 @@ def _copies(job: Job, window: Window, at: int) -> list[tuple[Sources, Number]]:
         ]
         copies.append((tuple(held), -depth))
     overhang = (window.stride - 1) * window.overhangs
-    for depth in range(1, window.after + 1):
+    for depth in range(pixel, window.after + 1, pixel):
         place = at + factor * depth
         held = [
             o
             for o in _sources(job, window, place)
             if window.stop(o) - 1 - place <= window.after - depth + overhang
         ]
-        copies.append((tuple(held), window.length + (depth - 1)))
+        copies.append((tuple(held), window.length + (depth - pixel)))
     return [copy for copy in copies if copy[0]]
 
 
