@@ -32,10 +32,8 @@ class FoldBorders(JobKernel):
             load = (row + first).load_unaligned if last.pooled else (row + first).load
             add(load(width, every(wanted, inside)))
             if last.mode == "reflect":
-                end = last.length - 1
-                ends = (0, columns, last.before), (end, end - columns, last.after)
-                for mirror, depth, pads in ends:
-                    copied = every(wanted, inside, within(depth - 1, pads))
+                for mirror, shown in _mirrors(last, columns):
+                    copied = every(wanted, inside, shown)
                     add((row + (2 * mirror - first)).load_backwards(width, copied))
             else:
                 for copy, there in _copies(machine, last, first, width):
@@ -59,18 +57,26 @@ class FoldBorders(JobKernel):
         job.store(access, total.get())
 
 
+def _mirrors(window: Window, position: Number) -> list[tuple[Number, Number]]:
+    """Each end of the axis, and whether the padding beyond it reflects this input."""
+    end = window.length - 1
+    return [
+        (0, within(position - 1, window.before)),
+        (end, within(end - position - 1, window.after)),
+    ]
+
+
 def _copies(
     machine: Machine, window: Window, first: Number, count: int
 ) -> Iterator[tuple[Number, Number]]:
     """A loop over the places in the padding that copy any of `count` inputs from `first`."""
-    end = window.length - 1
     if window.mode == "reflect":  # of one input
-        for mirror, depth, pads in ((0, first, window.before), (end, end - first, window.after)):
-            for _, there in machine.upto(where(within(depth - 1, pads), 1, 0), 1):
+        for mirror, shown in _mirrors(window, first):
+            for _, there in machine.upto(where(shown, 1, 0), 1):
                 yield 2 * mirror - first, there
     elif window.mode == "replicate":
         leading = where(first <= 0, window.before, 0)
-        trailing = where(first + count > end, window.after, 0)
+        trailing = where(first + count >= window.length, window.after, 0)
         pads = window.before + window.after
         for trip, there in machine.upto(leading + trailing, pads if pads <= 2 else None):
             yield where(trip < leading, -1 - trip, window.length + (trip - leading)), there

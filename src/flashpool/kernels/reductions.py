@@ -52,10 +52,12 @@ class Extreme(Job):
         return neutral_of(self.reads, self.greatest)
 
     def load(self, access: Access) -> State:
-        if not self.absolute:
+        if self.absolute:
+            value = where(access.mask, abs(access.load("source", self.reads)), self.neutral)
+        else:
             zeros = any(window.mode == "zeros" for window in self.windows)
-            return (access.load("source", self.reads, 0 if zeros else self.neutral),)
-        return (where(access.mask, abs(access.load("source", self.reads)), self.neutral),)
+            value = access.load("source", self.reads, 0 if zeros else self.neutral)
+        return (self._comparable(value),)
 
     def enter(self, fields: State, positions: Sequence[Number], label: Number) -> State:
         (value,) = fields
@@ -67,7 +69,7 @@ class Extreme(Job):
         return self.enter(super().nothing(machine, width), (), 0)
 
     def combine(self, earlier: State, later: State) -> State:
-        old, new = (s[0].to(self.reads if self.paired else self.dtype) for s in (earlier, later))
+        old, new = self._comparable(earlier[0]), self._comparable(later[0])
         if self.saved is None:
             return ((maximum if self.greatest else minimum)(old, new),)
         best, stays = new.machine.contest(old, new, self.greatest)
@@ -112,6 +114,9 @@ class Extreme(Job):
 
     def store(self, access: Access, fields: State) -> None:
         super().store(access, (access.machine.exactly(fields[0], self.writes), *fields[1:]))
+
+    def _comparable(self, value: Value) -> Value:
+        return value.to(self.reads) if self.paired else value
 
     @property
     def _label_dtype(self) -> torch.dtype:
