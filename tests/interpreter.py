@@ -26,6 +26,12 @@ InterpreterBuilder.create_maxnumf = lambda builder, a, b: builder.binary_op(a, b
 InterpreterBuilder.create_minnumf = lambda builder, a, b: builder.binary_op(a, b, np.fmin)
 
 
+def extreme(name, a, b, nan):
+    """The interpreter would compare the bits of bfloat16."""
+    dtype = tl.float32 if a.dtype == tl.bfloat16 else a.dtype
+    return getattr(tl, name)(a.to(dtype), b.to(dtype), nan).to(a.dtype)
+
+
 def require(condition, message):
     assert condition.handle.data.all(), message
 
@@ -36,8 +42,8 @@ WITHOUT_LAYOUTS = {
     "arange": lambda start, end, layout: tl.arange(start, end),
     "barrier": lambda: None,
     "convert": lambda value, layout: value,
-    "maximum": lambda a, b, nan: tl.maximum(a, b, nan).to(a.dtype),
-    "minimum": lambda a, b, nan: tl.minimum(a, b, nan).to(a.dtype),
+    "maximum": functools.partial(extreme, "maximum"),
+    "minimum": functools.partial(extreme, "minimum"),
     "require": require,
     "sum_of": InterpretedFunction(tl.sum.fn),
     "NAN_WINS": tl.PropagateNan.ALL,

@@ -14,7 +14,7 @@ from triton.language.core import builtin
 
 
 def _without_widening(name: str) -> Any:
-    """Triton's `maximum` or `minimum`, less the step that turns bfloat16 into float32."""
+    """Triton's `maximum` or `minimum`, less the step to float32 that bfloat16 takes before 3.9."""
     return builtin(lambda a, b, nan, _semantic: getattr(_semantic, name)(a, b, nan.value))
 
 

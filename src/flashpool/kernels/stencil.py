@@ -74,11 +74,8 @@ class Stencil:
             if split:
                 state = job.combine(suffix(outer, sources[:split], later), state)
             for sources, pad in self._copies[axis][step]:
-                window, position = (
-                    job.windows[axis],
-                    self.target.positions((0,) * axis + inner)[axis],
-                )
-                copied = within(position - window.source(pad), window.channels)
+                window, positions = job.windows[axis], self.target.positions((0,) * axis + inner)
+                copied = within(positions[axis] - window.source(pad), window.channels)
                 (more,) = job.combine(state, prefix(outer, sources, later))
                 state = (where(copied, more, state[0]),)
             return state
