@@ -80,7 +80,7 @@ def _channel_patch(job: Job, loads: int, stores: int) -> tuple[list[int], int]:
     """Registers limit a patch of vectors, so a larger one gets narrower vectors."""
     periods, shared = [1] * len(job.windows), sharing(job)
     taps = prod(window.size for window in job.windows)
-    lanes = loads if job.index_dtype and shared and taps > 9 else gcd(loads, stores)
+    lanes = loads if job.index_dtype and len(shared) > 1 and taps > 9 else gcd(loads, stores)
     if not shared:
         return periods, lanes
     if job.windows[shared[-1]].stride > 1:
