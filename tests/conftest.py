@@ -45,6 +45,9 @@ if importlib.util.find_spec("triton"):
 if torch.cuda.is_available():
     BACKENDS.append("cuda")
 EVERY_BACKEND = BACKENDS + list(OTHER_HOSTS)
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+)
 
 
 @dataclass

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import needs_torchscript
 from torch import nn
 
 import flashpool as fp
@@ -38,11 +39,18 @@ def test_a_module_behaves_as_torchs(cpu, kind, rank):
         cpu.launched.clear()
         torch.testing.assert_close(module(*inputs), theirs(*inputs))
         assert cpu.launched
-    if kind != "MaxUnpool":  # which fails under TorchScript in torch itself
-        torch.testing.assert_close(torch.jit.script(ours)(*inputs), theirs(*inputs))
     assert vars(fp.revert(converted)).keys() == vars(theirs).keys() and type(converted) is type(
         theirs
     )
+
+
+@needs_torchscript
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("kind", sorted(ARGUMENTS.keys() - {"MaxUnpool"}))  # torch's fails too
+def test_a_module_scripts_as_torchs(kind, rank):
+    ours, theirs = (getattr(library, f"{kind}{rank}d")(*ARGUMENTS[kind]) for library in (fp.nn, nn))
+    (input,) = operands(kind, rank)
+    torch.testing.assert_close(torch.jit.script(ours)(input), theirs(input))
 
 
 def test_modules_take_the_options_that_torch_lacks():
@@ -129,7 +137,7 @@ class Functional(nn.Module):
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("compiled_before", [False, True])
-def test_patched_code_compiles_scripts_and_traces(cpu, layout, compiled_before):
+def test_patched_code_compiles_and_traces(cpu, layout, compiled_before):
     from torch._dynamo.trace_rules import get_torch_obj_rule_map as known_functions
 
     known_functions.cache_clear()
@@ -143,13 +151,19 @@ def test_patched_code_compiles_scripts_and_traces(cpu, layout, compiled_before):
             torch.compile(model, backend="aot_eager", fullgraph=True)(input), expected
         )
         assert len(cpu.launched) == 3
-        others = (
-            torch.jit.script(model),
-            torch.fx.symbolic_trace(model),
-            torch.jit.trace(model, input),
-        )
-    for other in (*others, torch.compile(model, backend="aot_eager", fullgraph=True)):
+        traced = torch.fx.symbolic_trace(model)
+    for other in (traced, torch.compile(model, backend="aot_eager", fullgraph=True)):
         torch.testing.assert_close(other(input), expected)
+
+
+@needs_torchscript
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_patched_code_under_torchscript(layout):
+    model, input = Functional(), torch.randn(2, 2, 8, 8).to(memory_format=layout)
+    with fp.patch():
+        others = torch.jit.script(model), torch.jit.trace(model, input)
+    for other in others:
+        torch.testing.assert_close(other(input), model(input))
 
 
 def small_network(device):

@@ -142,7 +142,6 @@ def test_a_known_call_notices_what_has_changed_around_it(cpu):
     known, other = torch.randn(2, 1, 2, 4, 4, 4).bfloat16()
     expected = F.max_pool3d(other, 2)
     pool(known)
-    assert torch.equal(torch.jit.trace(pool, known)(other), expected)
     assert torch.equal(make_fx(pool)(known)(other), expected)
     assert torch.equal(torch.vmap(pool)(other[None])[0], expected)
     assert torch.equal(pool((-other)._neg_view()), expected)

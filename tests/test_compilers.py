@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from calls import Call, check
+from conftest import needs_torchscript
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -230,6 +231,17 @@ def test_onnx_export_has_standard_nodes(tmp_path, dynamo):
     torch.testing.assert_close(torch.from_numpy(output), theirs(input).detach())
 
 
+@needs_torchscript
+def test_a_known_call_notices_a_trace():
+    def pool(x):
+        return fp.max_pool3d(x, 2)
+
+    known, other = torch.randn(2, 1, 2, 4, 4, 4).bfloat16()
+    pool(known)
+    assert torch.equal(torch.jit.trace(pool, known)(other), F.max_pool3d(other, 2))
+
+
+@needs_torchscript
 def test_a_trace_follows_new_inputs_and_sizes():
     ours, theirs = networks()
     with warnings.catch_warnings():
@@ -243,12 +255,22 @@ def uses_functions(x: torch.Tensor) -> torch.Tensor:
     return fp.lp_pool2d(fp.avg_pool2d(fp.max_pool2d(x, 2), 2), 2.0, 2)
 
 
+@needs_torchscript
 def test_script_modules_and_functions():
     (ours, theirs), input = networks(), image()
     torch.testing.assert_close(torch.jit.script(ours)(input), theirs(input))
     torch.testing.assert_close(torch.jit.script(uses_functions)(input), uses_functions(input))
     with pytest.raises(fp.PoolError, match="TorchScript"):
         torch.jit.script(fp.nn.MaxPool2d(3, padding=1, padding_mode="reflect"))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_keeps_a_pool_that_compile_leaves_to_inductor(strict):
+    graphs, input, module = [], image(device="meta"), fp.nn.AvgPool2d(2)  # routed as on a GPU
+    torch.compile(module, backend=recording(graphs), fullgraph=True)(input)
+    assert "flashpool.pool" not in graphs[0]
+    program = torch.export.export(module, (input,), strict=strict)
+    assert "flashpool.pool" in program.graph_module.code
 
 
 def test_an_exported_program_runs_on_meta_tensors():

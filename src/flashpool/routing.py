@@ -89,10 +89,15 @@ def autocasts(input: Tensor, reduction: str, rank: int, indices: bool = False) -
     return reduction == "lp"
 
 
+def _is_exporting() -> bool:
+    """Older torches trace `is_exporting()` as true under torch.compile too, but have the flag."""
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    return torch.compiler.is_exporting() if flag is None else flag
+
+
 def _fuses_better(pool: Pool, input: Tensor, trains: bool) -> bool:
     """Whether Inductor's own kernel is near the floor, and spares its neighbours a pass as well."""
-    # The flag, since torch 2.11 traces is_exporting() as true under torch.compile too.
-    if not torch.compiler.is_compiling() or torch.compiler._is_exporting_flag:
+    if not torch.compiler.is_compiling() or _is_exporting():
         return False
     if pool.index_dtype or pool.reduction not in ("max", "avg") or input.device.type == "cpu":
         return False
