@@ -6,15 +6,13 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.nn import Module
 
 from flashpool import nn
 from flashpool.dropin import STAND_INS
-
-Model = TypeVar("Model", bound=Module)
 
 _OURS: dict[type, type] = {
     getattr(torch.nn, name): ours
@@ -23,7 +21,7 @@ _OURS: dict[type, type] = {
 }
 
 
-def convert(model: Model) -> Model:
+def convert[Model: Module](model: Model) -> Model:
     """Makes the model's pooling modules run flashpool's kernels, in place, and returns the model.
 
     Only their class changes, so hooks and shared instances stay as they are. A module with a
@@ -36,7 +34,7 @@ def convert(model: Model) -> Model:
     return model
 
 
-def revert(model: Model) -> Model:
+def revert[Model: Module](model: Model) -> Model:
     """Undoes `convert`, in place, and returns the model."""
     for module in _modules(model):
         if isinstance(module, nn._Pooling) and module.converted:

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import wraps
 from math import isinf
-from typing import Any, ParamSpec, TypeAlias
+from typing import Any
 
 import torch
 
@@ -15,10 +15,9 @@ from flashpool.errors import PoolError
 from flashpool.pool import KEEP, LARGEST, Pool
 from flashpool.windows import extent
 
-P = ParamSpec("P")
-Size: TypeAlias = int | Sequence[int]
-Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
-OutputSize: TypeAlias = int | Sequence[int | None] | None
+type Size = int | Sequence[int]
+type Padding = int | str | Sequence[int | Sequence[int]]
+type OutputSize = int | Sequence[int | None] | None
 
 PADDING_MODES = ("zeros", "replicate", "reflect")
 INDEX_DTYPES = (torch.int64, torch.int32, torch.uint32, torch.int16, torch.int8)
@@ -48,7 +47,7 @@ def extremes(
     return Pool(reduction, *geometry, padding_mode=_mode(padding_mode), index_dtype=indices)
 
 
-def _always_with_indices(parse: Callable[P, Pool]) -> Callable[P, Pool]:
+def _always_with_indices[**P](parse: Callable[P, Pool]) -> Callable[P, Pool]:
     @wraps(parse)
     def with_indices(*args: P.args, **kwargs: P.kwargs) -> Pool:
         dtype = kwargs.get("index_dtype", torch.int64)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -24,7 +24,7 @@ ALIGNMENT = 16  # bytes; fresh tensors have at least this
 DEVICE_TYPES = ("cpu", "cuda")
 
 # Runs a kernel on the addresses of its source, target, saved and input operands.
-Launch: TypeAlias = Callable[[int, int, int, int], object]
+type Launch = Callable[[int, int, int, int], object]
 
 
 class Request(NamedTuple):

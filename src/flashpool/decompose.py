@@ -17,7 +17,7 @@ from flashpool.windows import extent
 
 _LONG_SUM = 1 << 12  # taps; torch adds them one by one, so more are taken an axis at a time
 
-Result = tuple[Tensor, Tensor | None]
+type Result = tuple[Tensor, Tensor | None]
 
 
 def decomposed(pool: Pool, input: Tensor, indices: bool, widens: bool = True) -> Result:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, Protocol
+from typing import Any, Concatenate, Protocol
 
 import torch
 from torch import Tensor
@@ -16,10 +16,8 @@ from flashpool.pool import Pool
 from flashpool.repeats import repeatable
 from flashpool.routing import direct, route
 
-P = ParamSpec("P")
 
-
-class Function(Protocol[P]):
+class Function[**P](Protocol):
     __name__: str
 
     def __call__(self, input: Any, *args: P.args, **kwargs: P.kwargs) -> Any: ...
@@ -29,7 +27,7 @@ class Function(Protocol[P]):
 PARSERS: dict[str, Callable[..., Pool]] = {}
 
 
-def pooling(
+def pooling[**P](
     name: str, reduction: str, rank: int, parse: Callable[Concatenate[str, int, P], Pool]
 ) -> Function[P]:
     axes = [None] * rank  # dynamic shapes would make an integer in a closure symbolic

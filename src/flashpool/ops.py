@@ -23,7 +23,7 @@ from flashpool.pool import Pool
 from flashpool.schedule import CACHED_SCHEDULES, Schedule, cached_schedule, dense, schedule_for
 from flashpool.stages import saved_dtype
 
-Results = tuple[Tensor, Tensor, Tensor]
+type Results = tuple[Tensor, Tensor, Tensor]
 
 _POOL = (
     "str reduction, SymInt[] size, SymInt[] stride, SymInt[] dilation, SymInt[] padding, "

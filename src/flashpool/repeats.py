@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from torch import Tensor, is_grad_enabled
 from torch._C import _len_torch_dispatch_stack
@@ -18,16 +18,14 @@ from flashpool.errors import PoolError
 from flashpool.plain import PLAIN
 from flashpool.schedule import CACHED_SCHEDULES, cached_schedule
 
-Cache = TypeVar("Cache")
-Found = TypeVar("Found")
-Runner: TypeAlias = Callable[[Tensor], Any]
-Known: TypeAlias = list[tuple[Callable[[Tensor], bool], Runner]]
+type Runner = Callable[[Tensor], Any]
+type Known = list[tuple[Callable[[Tensor], bool], Runner]]
 
 _KINDS = 8  # of input with the same number of bytes, for one set of arguments
 _caches: list[Any] = [cached_schedule]
 
 
-def cached(cache: Cache) -> Cache:
+def cached[Cache](cache: Cache) -> Cache:
     """Has `forget_schedules` clear this `lru_cache` too."""
     _caches.append(cache)
     return cache
@@ -78,7 +76,7 @@ def repeatable(
     return function
 
 
-def remembered(prepare: Callable[..., Found | None]) -> Callable[..., Found | None]:
+def remembered[Found](prepare: Callable[..., Found | None]) -> Callable[..., Found | None]:
     """What `prepare` gives for a plain tensor like this one and these arguments, or else None.
 
     It serves calls with further tensors, which cannot be part of a key.

@@ -29,7 +29,7 @@ from flashpool.windows import Window
 
 CACHED_SCHEDULES = 4096
 
-OneStep = Callable[[Tensor, Tensor | None], Tensor]  # from a source and what is saved
+type OneStep = Callable[[Tensor, Tensor | None], Tensor]  # from a source and what is saved
 
 
 class Schedule:

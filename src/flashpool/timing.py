@@ -6,13 +6,12 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Key = TypeVar("Key")
-Call = Callable[[], Any]
+type Call = Callable[[], Any]
 
 _COLD_BYTES = 256 << 20  # several times a GPU's L2 cache
 _MOST_COPIES = 24
@@ -42,7 +41,7 @@ def first(result: Any) -> Tensor:
     return torch.as_tensor(result[0] if isinstance(result, tuple) else result)
 
 
-def compare(
+def compare[Key](
     contenders: Mapping[Key, Sequence[Call]], device: torch.device, seconds: float = 0.03
 ) -> dict[Key, float]:
     """Each contender is the same call on each copy of the input, and gets about `seconds`."""

@@ -26,7 +26,7 @@ from flashpool.routing import autocasts, check_strided
 from flashpool.sharded import by_shard, is_sharded
 from flashpool.unpooling import Geometry, UnpoolCall, Unpooling, unpooling_for
 
-Direct = Callable[[Tensor, Tensor], Tensor]  # from an input and its indices
+type Direct = Callable[[Tensor, Tensor], Tensor]  # from an input and its indices
 
 
 def max_unpool(

@@ -20,7 +20,7 @@ from flashpool.repeats import cached
 from flashpool.schedule import CACHED_SCHEDULES, dense
 from flashpool.stages import NARROW
 
-Geometry = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]  # size, stride and padding
+type Geometry = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]  # size, stride, padding
 
 _MOVED_AS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 

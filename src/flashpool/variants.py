@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from torch import Tensor
 
@@ -11,7 +11,7 @@ from flashpool.schedule import Schedule, dense
 from flashpool.stages import Stage
 
 # Fills the output, and the offsets unless they are None, from the input.
-CustomKernel: TypeAlias = Callable[[Tensor, Tensor, Tensor | None], object]
+type CustomKernel = Callable[[Tensor, Tensor, Tensor | None], object]
 
 
 class FromIndices(Schedule):

@@ -8,9 +8,9 @@ from typing import Any
 
 from flashpool.bench.run import OURS, PASSES
 
-Record = dict[str, Any]
-Times = dict[str, float]
-Rows = list[list[str]]
+type Record = dict[str, Any]
+type Times = dict[str, float]
+type Rows = list[list[str]]
 
 FAMILIES = ("downsample", "overlap", "stride1-small", "global", "adaptive", "stride1-large")
 

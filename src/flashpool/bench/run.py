@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from flashpool.floor import beside_floor
 from flashpool.timing import copies_needed, first, step
 
 # From a case and an example input to the call that computes it, or None if the peer cannot.
-Peer: TypeAlias = Callable[[Case, Tensor], Callable[..., Any] | None]
+type Peer = Callable[[Case, Tensor], Callable[..., Any] | None]
 
 OURS = "flashpool"
 PASSES = ("forward", "training")

@@ -19,7 +19,7 @@ from flashpool.schedule import Schedule
 
 def kernels_of(case: Case, dtype: torch.dtype, device: torch.device) -> Iterator[Kernel]:
     example = case.input(dtype, "meta")
-    aligned = example.storage_offset() * dtype.itemsize % 16 == 0
+    aligned = int(example.storage_offset()) * dtype.itemsize % 16 == 0
     for trains in {False, case.backward}:
         schedule = Schedule(case.pool, case.shape, example.stride(), dtype, device, aligned, trains)
         stages = schedule.forward_stages() + (schedule.backward_stages() if trains else [])

@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -30,7 +30,7 @@ from flashpool.trace import (
 from flashpool.windows import Window
 
 # Folds a value over those lanes and threads with an operation, and gives each the result.
-Across: TypeAlias = Callable[[Value, Callable[[Value, Value], Value]], Value]
+type Across = Callable[[Value, Callable[[Value, Value], Value]], Value]
 
 
 class View(NamedTuple):

@@ -22,7 +22,7 @@ from flashpool.trace import (
     where,
 )
 
-Coordinates = tuple[int, ...]
+type Coordinates = tuple[int, ...]
 
 
 @dataclass(frozen=True)

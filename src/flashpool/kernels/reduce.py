@@ -29,8 +29,8 @@ from flashpool.trace import (
 )
 from flashpool.windows import Window
 
-Bounds = tuple[Number, Number, Number]  # of a loop: start, stop and step
-Body = Callable[[Number], State]
+type Bounds = tuple[Number, Number, Number]  # of a loop: start, stop and step
+type Body = Callable[[Number], State]
 
 
 class Masks(NamedTuple):

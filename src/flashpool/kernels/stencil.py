@@ -13,8 +13,8 @@ from flashpool.kernels.patch import Coordinates, Patch
 from flashpool.trace import Number, State, ceil_div, dot, every, where, within
 from flashpool.windows import Window
 
-Sources = tuple[int, ...]  # along one axis, the source coordinates that one result needs
-Reader = Callable[[Coordinates], State]
+type Sources = tuple[int, ...]  # along one axis, the source coordinates that one result needs
+type Reader = Callable[[Coordinates], State]
 
 
 class Stencil:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from flashpool.trace.machine import Machine
 
 # A Python number while planning and a `Value` while tracing; most code serves both.
-Number: TypeAlias = Any
-State: TypeAlias = "tuple[Value, ...]"
-Formula: TypeAlias = Callable[[Sequence[int]], int]  # from a kernel's run-time integers
+type Number = Any
+type State = tuple[Value, ...]
+type Formula = Callable[[Sequence[int]], int]  # from a kernel's run-time integers
 
 
 def _operator(op: str, neutral: int | None = None, swapped: bool = False) -> Callable[..., Value]:
