@@ -135,6 +135,17 @@ def test_autocast_gives_torchs_dtypes(hardware, rank):
             assert ours.dtype == theirs.dtype, name
 
 
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize(("name", "size"), [("adaptive_avg_pool", 1), ("avg_pool", 5)])
+def test_a_global_average_broadcasts_its_gradient_only_where_torch_does(hardware, name, size, rank):
+    input = torch.randn(2, 3, *[5] * rank, device=hardware.device, requires_grad=True)
+    outputs = [getattr(library, f"{name}{rank}d")(input, size) for library in (fp, F)]
+    upstream = torch.randn_like(outputs[0])
+    gradients = [torch.autograd.grad(output, input, upstream)[0] for output in outputs]
+    torch.testing.assert_close(*gradients, check_stride=True)
+    assert any(kernel.job.backward for kernel in hardware.launched) == gradients[0].is_contiguous()
+
+
 def test_a_known_call_notices_what_has_changed_around_it(cpu):
     def pool(x):
         return fp.max_pool3d(x, 2)

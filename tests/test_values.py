@@ -332,6 +332,7 @@ KERNELS = {
         {"kernel_size": (3, 27), "stride": 1, "padding": (2, 0), "return_indices": True},
     ),
     "planes": Call("adaptive_avg_pool2d", (2, 8, 7, 7), {"output_size": 1}),
+    "planes, with a dense gradient": Call("avg_pool2d", (2, 8, 7, 7), {"kernel_size": 7}),
     "wrapping rows": Call("avg_pool1d", (2, 8, 150), {"kernel_size": 100, "ceil_mode": True}),
     "sparse": Call(
         "adaptive_max_pool2d", (1, 2, 50, 50), {"output_size": 3, "return_indices": True}

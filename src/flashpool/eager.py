@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from math import prod
 from typing import Any
 
 import torch
@@ -10,17 +11,25 @@ from torch import Tensor
 
 from flashpool.ops import differentiable_backward
 from flashpool.plain import is_bare
+from flashpool.pool import Pool
 from flashpool.repeats import Runner
 from flashpool.schedule import CACHED_SCHEDULES, Schedule
 
+_TORCH_BROADCASTS = torch.__version__ >= "2.16"
 
-def runner(schedule: Schedule, trains: bool) -> Runner:
+
+def runner(schedule: Schedule, trains: bool, broadcasts: bool = False) -> Runner:
     schedule.streamline()
-    return _differentiable(schedule) if trains else schedule.pooled
+    return _differentiable(schedule, broadcasts) if trains else schedule.pooled
+
+
+def broadcasts_gradient(pool: Pool) -> bool:
+    """Whether torch's gradient is one value for each plane, expanded. No kernel could beat that."""
+    return _TORCH_BROADCASTS and pool.adaptive and pool.reduction == "avg" and set(pool.size) == {1}
 
 
 @lru_cache(CACHED_SCHEDULES)
-def _differentiable(schedule: Schedule) -> Runner:
+def _differentiable(schedule: Schedule, broadcasts: bool) -> Runner:
     """A class for each schedule, since autograd takes its time over every further argument."""
     pooled, saves = schedule.pooled, schedule.saved_bytes or schedule.keeps_input
 
@@ -40,6 +49,9 @@ def _differentiable(schedule: Schedule) -> Runner:
             saved, input = ctx.saved_tensors or (None, None)
             if gradient is None:
                 return None
+            if broadcasts:
+                plane = prod(schedule.shape[-schedule.pool.rank :])
+                return (gradient / plane).expand(schedule.shape)
             if is_bare(gradient):
                 return schedule.backward(gradient, saved, input)
             geometry = schedule.shape, schedule.channels_last

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from flashpool.backend import DEVICE_TYPES
 from flashpool.decompose import decomposed, torch_has
-from flashpool.eager import runner
+from flashpool.eager import broadcasts_gradient, runner
 from flashpool.errors import PoolError
 from flashpool.layout import is_channels_last
 from flashpool.ops import pool_op
@@ -55,7 +55,7 @@ def _runner(pool: Pool, input: Tensor) -> Runner | None:
     if not (is_plain(input) and input.device.type in DEVICE_TYPES):
         return None
     trains = input.requires_grad and torch.is_grad_enabled()
-    return runner(schedule_for(pool, input, trains), trains)
+    return runner(schedule_for(pool, input, trains), trains, broadcasts_gradient(pool))
 
 
 def check_strided(input: Tensor) -> None:
